@@ -1,0 +1,127 @@
+// Addresses arrive as integers from advmask_kernels._backends.cpu, which checks the tensors and
+// keeps them alive. Every kernel runs without the GIL.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <vector>
+
+#include "api.h"
+
+namespace py = pybind11;
+
+namespace advmask {
+
+extern const Variant portable, avx2, avx512;
+
+namespace {
+
+using Address = std::uintptr_t;
+using Strided = std::array<Index, 4>;  // an address, then the batch, head and row strides
+
+template <class T = float>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+HeadTensor heads_at(const Strided& x) { return {at(x[0]), x[1], x[2], x[3]}; }
+
+std::vector<const Variant*> runnable_variants() {
+  std::vector<const Variant*> found;
+#ifdef ADVMASK_X86
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef ADVMASK_EMULATE_AVX512
+  if (has_avx2) found.push_back(&avx512);
+#else
+  if (has_avx2 && __builtin_cpu_supports("avx512f")) found.push_back(&avx512);
+#endif
+  if (has_avx2) found.push_back(&avx2);
+#endif
+  found.push_back(&portable);
+  return found;
+}
+
+bool is_intel() {
+#ifdef ADVMASK_X86
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+void bind_arguments(py::module_& module) {
+  py::class_<Attention>(module, "Attention", py::module_local())
+      .def(py::init([](Strided q, Strided k, Strided v, Address gates, Address score_gates,
+                       Address key_mask, Address offsets, Index batch, Index heads, Index head_size,
+                       Index queries, Index keys, float scale, bool exact_gates,
+                       bool exact_score_gates) {
+        return Attention{heads_at(q), heads_at(k), heads_at(v), at(gates), at(score_gates),
+                         at<std::uint8_t>(key_mask), at<std::int32_t>(offsets), batch, heads,
+                         head_size, queries, keys, scale, exact_gates, exact_score_gates};
+      }));
+  py::class_<Product>(module, "Product", py::module_local())
+      .def(py::init([](Address x, Address weights, Address bias, Address out, Index rows,
+                       Index depth, Index columns, bool accumulate) {
+        return Product{at(x), at(weights), at(bias), at(out), rows, depth, columns, accumulate};
+      }));
+  py::class_<OpenHeads>(module, "OpenHeads", py::module_local())
+      .def(py::init([](Address is_open, Address offsets, Index batch, Index blocks, Index size) {
+        return OpenHeads{at<std::uint8_t>(is_open), at<std::int32_t>(offsets), batch, blocks, size};
+      }));
+  py::class_<Norm>(module, "Norm", py::module_local())
+      .def(py::init([](Address weight, Address bias, Index width, float eps) {
+        return Norm{at(weight), at(bias), width, eps};
+      }));
+}
+
+void bind_variant(py::module_& module) {
+  using V = const Variant&;
+  py::class_<Variant> variant(module, "Variant", py::module_local());
+  variant.def_readonly("name", &Variant::name).def_readonly("panel_width", &Variant::panel_width);
+  auto kernel = [&](const char* name, auto function) {
+    variant.def(name, function, py::call_guard<py::gil_scoped_release>());
+  };
+  kernel("attention_forward",
+         [](V v, const Attention& call, Strided out) { v.attention_forward(call, heads_at(out)); });
+  kernel("attention_backward", [](V v, const Attention& call, Strided grad_out, Strided dq,
+                                  Strided dk, Strided dv, Address gates, Address score_gates) {
+    v.attention_backward(call, heads_at(grad_out),
+                         {heads_at(dq), heads_at(dk), heads_at(dv), at(gates), at(score_gates)});
+  });
+  kernel("multiply", [](V v, const Product& product) { v.multiply(product); });
+  kernel("multiply_into_heads", [](V v, const Product& product, const OpenHeads& heads) {
+    v.multiply_into_heads(product, heads);
+  });
+  kernel("multiply_from_heads", [](V v, const Product& product, const OpenHeads& heads) {
+    v.multiply_from_heads(product, heads);
+  });
+  kernel("add_norm", [](V v, const Norm& norm, Address x, Address residual, Address out,
+                        Index rows) { v.add_norm(norm, at(x), at(residual), at(out), rows); });
+  kernel("add_norm_backward", [](V v, const Norm& norm, Address grad, Address summed, Index rows) {
+    v.add_norm_backward(norm, at(grad), at(summed), rows);
+  });
+  kernel("bias_gelu", [](V v, Address bias, Address x, Address out, Index rows, Index width) {
+    v.bias_gelu(at(bias), at(x), at(out), rows, width);
+  });
+  kernel("bias_gelu_backward", [](V v, Address bias, Address x, Address grad, Index rows,
+                                  Index width) {
+    v.bias_gelu_backward(at(bias), at(x), at(grad), rows, width);
+  });
+}
+
+}  // namespace
+}  // namespace advmask
+
+PYBIND11_MODULE(_cpu, module) {
+  advmask::bind_arguments(module);
+  advmask::bind_variant(module);
+  module.def("variants", advmask::runnable_variants, py::return_value_policy::reference,
+             "The builds that this processor can run, fastest first.");
+  module.def("set_threads", advmask::set_threads);
+  module.def("is_intel", advmask::is_intel);
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+}

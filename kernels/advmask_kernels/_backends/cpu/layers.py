@@ -1,0 +1,97 @@
+"""The encoder's frozen layers on csrc/cpu/dense.h and rowwise.h."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..pointers import address
+from ..reference import layers as plain
+from . import native
+
+# Torch's BLAS is tuned for Intel and Arm processors, and takes the products with many rows there.
+# On AMD ours measures faster at every size (docs/performance.md).
+LIBRARY_FROM_ROWS = 192
+_LIBRARY_IS_TUNED = native.module.is_intel() or native.active.name == "portable"
+
+
+def _pack(by_column: Tensor) -> Tensor:
+    """[columns, depth] as [panel, depth, panel width]."""
+    width = native.active.panel_width
+    if spare := -len(by_column) % width:
+        by_column = torch.nn.functional.pad(by_column, (0, 0, 0, spare))
+    return by_column.unflatten(0, (-1, width)).mT.contiguous()
+
+
+def _product(x: Tensor, packed: Tensor, bias: Tensor | None, out: Tensor, add: bool = False) -> Any:
+    return native.module.Product(*map(address, (x, packed, bias, out)), *x.shape, out.shape[1], add)
+
+
+def _open_heads(heads: plain.OpenHeads) -> Any:
+    return native.module.OpenHeads(
+        address(heads.is_open), address(heads.cu_seqlens), *heads.is_open.shape, heads.size
+    )
+
+
+def _library_is_faster(x: Tensor) -> bool:
+    return _LIBRARY_IS_TUNED and len(x) >= LIBRARY_FROM_ROWS
+
+
+class Dense(plain.Dense):
+    @functools.cached_property
+    def _forward_panels(self) -> Tensor:
+        return _pack(self.weight)
+
+    @functools.cached_property
+    def _backward_panels(self) -> Tensor:
+        return _pack(self.weight.T)
+
+    def forward(self, x: Tensor, out: Tensor) -> None:
+        if _library_is_faster(x):
+            super().forward(x, out)
+        else:
+            native.kernels().multiply(_product(x, self._forward_panels, self.bias, out))
+
+    def backward(self, grad: Tensor, out: Tensor, accumulate: bool = False) -> None:
+        if _library_is_faster(grad):
+            super().backward(grad, out, accumulate)
+        else:
+            native.kernels().multiply(_product(grad, self._backward_panels, None, out, accumulate))
+
+    def forward_into_heads(self, x: Tensor, out: Tensor, heads: plain.OpenHeads) -> None:
+        if heads.size % native.active.panel_width:
+            self.forward(x, out)
+        else:
+            product = _product(x, self._forward_panels, self.bias, out)
+            native.kernels().multiply_into_heads(product, _open_heads(heads))
+
+    def forward_from_heads(self, x: Tensor, out: Tensor, heads: plain.OpenHeads) -> None:
+        product = _product(x, self._forward_panels, self.bias, out)
+        native.kernels().multiply_from_heads(product, _open_heads(heads))
+
+
+class AddNorm(plain.AddNorm):
+    def _norm(self) -> Any:
+        weight, bias = address(self.weight), address(self.bias)
+        return native.module.Norm(weight, bias, len(self.weight), self.eps)
+
+    def forward(self, x: Tensor, residual: Tensor, out: Tensor) -> None:
+        native.kernels().add_norm(self._norm(), *map(address, (x, residual, out)), len(x))
+
+    def backward(self, grad: Tensor, summed: Tensor) -> None:
+        native.kernels().add_norm_backward(self._norm(), address(grad), address(summed), len(grad))
+
+
+class BiasActivation(plain.BiasActivation):
+    def forward(self, x: Tensor, out: Tensor) -> None:
+        if self.kind == "gelu":
+            native.kernels().bias_gelu(*map(address, (self.bias, x, out)), *x.shape)
+        else:
+            super().forward(x, out)
+
+    def backward(self, grad: Tensor, x: Tensor) -> None:
+        if self.kind == "gelu":
+            native.kernels().bias_gelu_backward(*map(address, (self.bias, x, grad)), *x.shape)
+        else:
+            super().backward(grad, x)
