@@ -1,0 +1,17 @@
+"""Triton kernels for NVIDIA GPUs from Ampere on: float16, bfloat16 and float32, any length."""
+
+try:
+    import triton
+except ImportError as error:
+    raise ImportError(
+        f"Triton did not load ({error}); CUDA builds of torch for Linux bring it, "
+        "or run `pip install 'triton>=3.6'`"
+    ) from error
+
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise ImportError(f"Triton {triton.__version__} is too old; run `pip install 'triton>=3.6'`")
+
+from .attention import allocate_saved, backward, forward, unsupported
+from .runtime import describe
+
+__all__ = ["allocate_saved", "backward", "describe", "forward", "unsupported"]
