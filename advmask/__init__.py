@@ -1,1 +1,65 @@
+"""Adversarial text detection on fast gated attention. The names here are the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from advmask_kernels import GatedSelfAttention, gated_attention, gated_attention_varlen
+
+    from .attacks.logs import read_attack_log
+    from .attacks.records import AttackConfig, AttackRecord
+    from .attacks.runner import attack
+    from .detection.detector import Detection, Detector
+    from .detection.profiles import Profile
+    from .errors import AdvmaskError
+    from .masks.config import MaskConfig
+    from .masks.optimize import Masks, optimize_masks
+    from .masks.subnetwork import mutate
+    from .models.classifier import GatedClassifier
+
+__all__ = [
+    "AdvmaskError",
+    "AttackConfig",
+    "AttackRecord",
+    "Detection",
+    "Detector",
+    "GatedClassifier",
+    "GatedSelfAttention",
+    "MaskConfig",
+    "Masks",
+    "Profile",
+    "attack",
+    "gated_attention",
+    "gated_attention_varlen",
+    "mutate",
+    "optimize_masks",
+    "read_attack_log",
+]
+
+# Imported on first use, so that `advmask --help` does not wait for torch.
+_HOMES = {
+    "advmask_kernels": ("GatedSelfAttention", "gated_attention", "gated_attention_varlen"),
+    ".attacks.logs": ("read_attack_log",),
+    ".attacks.records": ("AttackConfig", "AttackRecord"),
+    ".attacks.runner": ("attack",),
+    ".detection.detector": ("Detection", "Detector"),
+    ".detection.profiles": ("Profile",),
+    ".errors": ("AdvmaskError",),
+    ".masks.config": ("MaskConfig",),
+    ".masks.optimize": ("Masks", "optimize_masks"),
+    ".masks.subnetwork": ("mutate",),
+    ".models.classifier": ("GatedClassifier",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(home, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

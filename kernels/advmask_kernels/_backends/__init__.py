@@ -45,19 +45,23 @@ def backend_status() -> dict[str, BackendStatus]:
 
 
 @torch.compiler.assume_constant_result
-def _loads(name: str) -> bool:
+def loads(name: str) -> bool:
     return not isinstance(_import(name), str)
+
+
+def check_name(requested: str) -> None:
+    if requested != "auto" and requested not in NAMES:
+        raise ValueError(f"backend must be 'auto' or one of {NAMES}, not {requested!r}")
 
 
 def choose(requested: str, call: AttentionCall) -> str:
     """The name of the backend that runs `call`. A named backend runs it or raises."""
+    check_name(requested)
     if requested == "auto":
         for name in _PREFERRED.get(call.q.device.type, ()):
-            if _loads(name) and load(name).unsupported(call) is None:
+            if loads(name) and load(name).unsupported(call) is None:
                 return name
         return "reference"
-    if requested not in NAMES:
-        raise ValueError(f"backend must be 'auto' or one of {NAMES}, not {requested!r}")
     if reason := load(requested).unsupported(call):
         raise ValueError(f"backend {requested!r} cannot run this call: {reason}")
     return requested

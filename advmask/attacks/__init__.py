@@ -1,0 +1,1 @@
+"""Adversarial text: one greedy search, and small transformations that propose its edits."""

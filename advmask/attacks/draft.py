@@ -1,0 +1,62 @@
+"""A text under attack: its words, and the edits made so far."""
+
+import re
+from dataclasses import dataclass, replace
+
+from ..texts import Text, sentences
+from .records import Change
+
+# Word numbers to what stands there instead: nothing, another word or several.
+Edit = dict[int, str]
+_WORD = re.compile(r"\w+(?:['’]\w+)*")
+
+
+@dataclass(frozen=True)
+class Draft:
+    original: Text
+    side: int  # the index of the sentence that may change
+    spans: tuple[tuple[int, int], ...]
+    edits: Edit
+
+    @classmethod
+    def of(cls, text: Text, sentence: int) -> "Draft":
+        side = 0 if isinstance(text, str) else sentence - 1
+        return cls(text, side, tuple(m.span() for m in _WORD.finditer(sentences(text)[side])), {})
+
+    def word(self, index: int) -> str:
+        """As it was in the original."""
+        return sentences(self.original)[self.side][slice(*self.spans[index])]
+
+    def gap_after(self, index: int) -> str:
+        end = self.spans[index + 1][0] if index + 1 < len(self.spans) else None
+        return sentences(self.original)[self.side][self.spans[index][1] : end]
+
+    def edited(self, edit: Edit) -> "Draft":
+        return replace(self, edits=self.edits | edit)
+
+    def render(self) -> tuple[str, tuple[Change, ...]]:
+        """The sentence that may change, and where it has."""
+        source, written, read = sentences(self.original)[self.side], "", 0
+        places = []
+        for index, new in sorted(self.edits.items()):
+            start, end = self.spans[index]
+            written += source[read:start]
+            # A deleted word takes one space along, or the double space would give it away.
+            if not new and written.endswith(" "):
+                written = written[:-1]
+            elif not new and source[end : end + 1] == " ":
+                end += 1
+            places.append((len(written), len(written) + len(new), self.word(index)))
+            written, read = written + new, end
+        written += source[read:]
+        return written, tuple(
+            Change(self.side + 1, min(start, len(written)), min(end, len(written)), before)
+            for start, end, before in places
+        )
+
+    @property
+    def text(self) -> Text:
+        sentence = self.render()[0]
+        if isinstance(self.original, str):
+            return sentence
+        return (self.original[0], sentence) if self.side else (sentence, self.original[1])

@@ -1,0 +1,70 @@
+"""Transformations whose words come from a masked language model."""
+
+from collections.abc import Iterator
+from random import Random
+
+import torch
+
+from ..models.loading import explaining_failure
+from .draft import Draft, Edit
+from .neighbours import whole_words
+from .transformations import other_words
+
+_CONTEXT_CHARACTERS = 200  # on each side of the mask
+_REPLACEMENTS, _FILLS_PER_CLARE_ACTION = 12, 5
+
+
+class MaskedLM:
+    def __init__(self, name: str, device: torch.device) -> None:
+        from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+        with explaining_failure(name):
+            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model, report = AutoModelForMaskedLM.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            )
+            if report["missing_keys"]:
+                raise ValueError("it has no trained masked-LM head")
+        self._model = model.to(device).eval()
+        words = whole_words(self._tokenizer)
+        self._ids, self._words = torch.tensor(list(words), device=device), list(words.values())
+
+    def weights(self) -> Iterator[memoryview]:
+        return (
+            tensor.detach().cpu().contiguous().numpy().data for tensor in self._model.parameters()
+        )
+
+    @torch.no_grad()
+    def _fill(self, draft: Draft, index: int, gap: Edit, count: int) -> list[str]:
+        """The likeliest whole words for the mask that `gap` puts at word `index`."""
+        sentence, changes = draft.edited(gap).render()
+        at = changes[sorted(draft.edits | gap).index(index)].start
+        mask = self._tokenizer.mask_token
+        before = sentence[max(0, at - _CONTEXT_CHARACTERS) : at].replace(mask, "")
+        inputs = self._tokenizer(
+            before + sentence[at : at + _CONTEXT_CHARACTERS], return_tensors="pt"
+        )
+        ids = inputs.input_ids[0].to(self._ids.device)
+        place = int((ids == self._tokenizer.mask_token_id).int().argmax())
+        reach = (self._model.config.max_position_embeddings - 2) // 2
+        first = max(0, place - reach)
+        logits = self._model(ids[None, first : place + reach]).logits[0, place - first, self._ids]
+        likeliest = logits.topk(min(2 * count, len(self._words))).indices.tolist()
+        return other_words(draft.word(index), (self._words[i] for i in likeliest), count)
+
+    def replace(
+        self, draft: Draft, index: int, rng: Random, count: int = _REPLACEMENTS
+    ) -> list[Edit]:
+        fills = self._fill(draft, index, {index: self._tokenizer.mask_token}, count)
+        return [{index: fill} for fill in fills]
+
+    def replace_insert_or_merge(self, draft: Draft, index: int, rng: Random) -> list[Edit]:
+        """CLARE's three actions. A merge puts one word in the place of this and the next."""
+        mask, word, count = self._tokenizer.mask_token, draft.word(index), _FILLS_PER_CLARE_ACTION
+        edits = self.replace(draft, index, rng, count)
+        inserted = self._fill(draft, index, {index: f"{mask} {word}"}, count)
+        edits += [{index: f"{fill} {word}"} for fill in inserted]
+        if index + 1 < len(draft.spans) and draft.gap_after(index) == " ":
+            merged = self._fill(draft, index, {index: mask, index + 1: ""}, count)
+            edits += [{index: fill, index + 1: ""} for fill in merged]
+        return edits

@@ -1,0 +1,69 @@
+"""A word's nearest neighbours in an embedding space."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import AdvmaskError
+from ..models.classifier import GatedClassifier
+
+Neighbours = Callable[[str], Sequence[str]]
+_NEAREST = 50
+
+
+def whole_words(tokenizer: Any) -> dict[int, str]:
+    """The tokens that are a word by themselves, by id, as plain text with no `##` or `Ġ`."""
+    ids = sorted(tokenizer.get_vocab().values())
+    texts = (text.strip() for text in tokenizer.backend_tokenizer.decode_batch([[i] for i in ids]))
+    words = {
+        i: text for i, text in zip(ids, texts, strict=True) if len(text) > 1 and text.isalpha()
+    }
+    again = tokenizer([f" {word}" for word in words.values()], add_special_tokens=False).input_ids
+    return {i: word for (i, word), back in zip(words.items(), again, strict=True) if back == [i]}
+
+
+def _by_cosine(words: list[str], vectors: Tensor) -> Neighbours:
+    vectors = torch.nn.functional.normalize(vectors.float() - vectors.float().mean(0))
+    rows = {word: row for row, word in enumerate(words)}
+
+    @functools.cache
+    def neighbours(word: str) -> list[str]:
+        if word not in rows:
+            return []
+        nearest = (vectors @ vectors[rows[word]]).topk(min(_NEAREST + 1, len(words))).indices
+        return [words[row] for row in nearest.tolist()]
+
+    return neighbours
+
+
+def neighbours_in_model(model: GatedClassifier) -> Neighbours:
+    words = whole_words(model.tokenizer)
+    return _by_cosine(list(words.values()), model._embeddings.words[list(words)])
+
+
+def neighbours_in_file(path: str) -> Neighbours:
+    """JSON that maps words to lists of words, or lines of a word and its numbers."""
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            if Path(path).suffix.lower() == ".json":
+                lists = {word: list(near) for word, near in json.load(file).items()}
+                return lambda word: lists.get(word, [])
+            rows = (line.split() for line in file)
+            # Under three fields is word2vec's header; a second word belongs to a phrase.
+            vectors = {
+                row[0]: np.array(row[1:], np.float32)
+                for row in rows
+                if len(row) > 2 and row[0].isalpha() and row[1][-1].isdigit()
+            }
+        return _by_cosine(list(vectors), torch.from_numpy(np.stack(list(vectors.values()))))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise AdvmaskError(
+            f"cannot read word vectors from {path} ({error}); give GloVe or word2vec text, or JSON "
+            "lists of neighbours, or leave out --vectors to use the classifier's embeddings"
+        ) from error

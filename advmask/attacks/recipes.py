@@ -1,0 +1,104 @@
+"""Puts each named attack together from a transformation, its resources and a ranking."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import AdvmaskError
+from ..models.classifier import GatedClassifier
+from . import transformations as simple
+from .masked_lm import MaskedLM
+from .names import ATTACKS
+from .neighbours import neighbours_in_file, neighbours_in_model
+from .records import AttackConfig
+from .search import Recipe
+from .transformations import Transformation, replacing
+from .wordnet import load_wordnet
+
+log = logging.getLogger(__name__)
+
+
+class Recipes:
+    """Loads each resource at most once. `versions` tells apart the ones that were loaded."""
+
+    def __init__(self, model: GatedClassifier, config: AttackConfig) -> None:
+        self._model, self._config = model, config
+        self.versions: dict[str, str] = {}
+        self._failures: dict[str, AdvmaskError] = {}
+        self._loaded: dict[str, Any] = {}
+
+    def _resource(self, name: str, load: Callable[[], Any], content: Callable[[Any], Any]) -> Any:
+        if name in self._failures:
+            raise self._failures[name]
+        if name not in self._loaded:
+            try:
+                self._loaded[name] = load()
+            except AdvmaskError as error:
+                self._failures[name] = error
+                raise
+            digest = hashlib.sha256()
+            for part in content(self._loaded[name]):
+                digest.update(part)
+            self.versions[name] = digest.hexdigest()
+        return self._loaded[name]
+
+    def _wordnet(self, relation: str, most: int) -> Transformation:
+        load = functools.partial(load_wordnet, self._config.wordnet)
+        table = getattr(self._resource("wordnet", load, lambda w: [repr(w).encode()]), relation)
+        return replacing(lambda word: table.get(word, []), most)
+
+    def _neighbours(self, most: int) -> Transformation:
+        if path := self._config.vectors:
+            load = functools.partial(neighbours_in_file, path)
+            return replacing(
+                self._resource("vectors", load, lambda _: [Path(path).read_bytes()]), most
+            )
+        load = functools.partial(neighbours_in_model, self._model)
+        return replacing(self._resource("embeddings", load, lambda _: []), most)
+
+    def _masked_lm(self) -> MaskedLM:
+        load = functools.partial(MaskedLM, self._config.masked_lm, self._model.device)
+        masked_lm: MaskedLM = self._resource("masked_lm", load, MaskedLM.weights)
+        return masked_lm
+
+    def named(self, name: str) -> Recipe:
+        transformations: dict[str, Callable[[], Transformation]] = {
+            "char-substitute": lambda: simple.substitute_character,
+            "char-delete": lambda: simple.delete_character,
+            "char-insert": lambda: simple.insert_character,
+            "char-swap": lambda: simple.swap_characters,
+            "homoglyph": lambda: simple.homoglyph,
+            "word-delete": lambda: simple.delete_word,
+            "word-swap": lambda: simple.swap_words,
+            "synonym": lambda: self._wordnet("synonyms", 12),
+            "antonym": lambda: self._wordnet("antonyms", 12),
+            "embedding": lambda: self._neighbours(12),
+            "masked-lm": lambda: self._masked_lm().replace,
+            "clare": lambda: self._masked_lm().replace_insert_or_merge,
+            "pwws": lambda: self._wordnet("synonyms", 12),
+            "textfooler": lambda: self._neighbours(25),
+        }
+        if name not in ATTACKS:
+            raise AdvmaskError(f"there is no attack {name!r}; choose from {', '.join(ATTACKS)}")
+        ranking = {"pwws": "pwws", "textfooler": "deletion"}.get(name, "gradient")
+        return Recipe(name, transformations[name](), ranking)
+
+    def chosen(self, names: Sequence[str] | None) -> list[Recipe]:
+        """The named attacks, or else all that have their resources."""
+        if names is not None:
+            if isinstance(names, str) or not names:
+                raise AdvmaskError(f"attacks must be a list of names from {', '.join(ATTACKS)}")
+            return [self.named(name) for name in dict.fromkeys(names)]
+        recipes = []
+        left_out: dict[str, list[str]] = {}
+        for name in ATTACKS:
+            try:
+                recipes.append(self.named(name))
+            except AdvmaskError as error:
+                left_out.setdefault(str(error), []).append(name)
+        for reason, missing in left_out.items():
+            log.warning("Left out %s: %s", ", ".join(missing), reason)
+        return recipes

@@ -1,0 +1,131 @@
+"""The greedy search: rank the words, then keep each one's best edit until the class changes.
+
+A search is a generator. It yields texts and is sent their log-probabilities, so that the runner can
+classify the candidates of many searches together.
+"""
+
+import math
+from collections.abc import Generator
+from random import Random
+from typing import NamedTuple, TypeVar
+
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+from ..texts import Text
+from .draft import Draft, Edit
+from .records import AttackConfig, AttackRecord
+from .saliency import Source
+from .transformations import Transformation
+
+Result = TypeVar("Result")
+Asking = Generator[list[Text], list[list[float]], Result]
+_STOP_WORDS = ENGLISH_STOP_WORDS | {"ca", "wo", "ll", "ve", "does", "did"}
+
+
+class Recipe(NamedTuple):
+    name: str
+    propose: Transformation
+    ranking: str = "gradient"  # or "deletion", as in TextFooler, or "pwws"
+
+
+class Outcome(NamedTuple):
+    attack: str
+    queries: int
+    record: AttackRecord | None  # None if the attack failed
+
+
+def _may_change(word: str) -> bool:
+    # Contractions and the pieces that tokenised corpora cut from them are function words too.
+    stem = word.lower().replace("’", "'").removesuffix("n't").partition("'")[0]
+    return len(stem) > 1 and stem not in _STOP_WORDS
+
+
+class Search:
+    def __init__(self, source: Source, recipe: Recipe, config: AttackConfig, unknown: str) -> None:
+        self._source, self._recipe, self._config, self._unknown = source, recipe, config, unknown
+        self._draft, self._scores = source.draft, source.log_probabilities
+        self._label = self._scores.index(max(self._scores))
+        self._queries = 1  # the original
+        self._rng = Random(ascii((config.seed, recipe.name, self._draft.original)))
+        self._free = {index for index in source.saliency if _may_change(self._draft.word(index))}
+        self._most_changed = int(config.max_changed * len(self._draft.spans))
+
+    def _wrong(self, scores: list[float]) -> float:
+        """The log-probability of the likeliest wrong class, which the search raises."""
+        return max(score for label, score in enumerate(scores) if label != self._label)
+
+    def _has_succeeded(self) -> bool:
+        wrong = self._wrong(self._scores)
+        return wrong > self._scores[self._label] and math.exp(wrong) >= self._config.min_confidence
+
+    def _allowed(self, edit: Edit) -> bool:
+        changed = len(self._draft.edits)
+        fits = not changed or changed + len(edit) <= self._most_changed
+        return fits and self._free.issuperset(edit)
+
+    def _proposals(self, index: int) -> list[Edit]:
+        if not self._allowed({index: ""}):
+            return []
+        return list(filter(self._allowed, self._recipe.propose(self._draft, index, self._rng)))
+
+    def _ask(self, edits: list[Edit], limit: int) -> Asking[list[tuple[Draft, list[float]]]]:
+        """Classifies as many of the edits as `limit` queries in all allow."""
+        drafts = [self._draft.edited(edit) for edit in edits[: max(0, limit - self._queries)]]
+        self._queries += len(drafts)
+        scores = (yield [draft.text for draft in drafts]) if drafts else []
+        return list(zip(drafts, scores, strict=True))
+
+    def _best(self, edits: list[Edit], limit: int) -> Asking[tuple[Draft, list[float]] | None]:
+        answers = yield from self._ask(edits, limit)
+        return max(answers, key=lambda answer: self._wrong(answer[1]), default=None)
+
+    def _drop(self, scores: list[float]) -> float:
+        return math.exp(self._scores[self._label]) - math.exp(scores[self._label])
+
+    def _plan(self) -> Asking[list[tuple[int, list[Edit] | None]]]:
+        """The words in the order to try them, each with its edits if they are chosen already.
+
+        Ranking by queries goes through the words by gradient, and stops in time to leave some.
+        """
+        words = sorted(self._free, key=lambda index: (-self._source.saliency[index], index))
+        ranking, budget = self._recipe.ranking, self._config.max_queries
+        if ranking == "gradient":
+            return [(index, None) for index in words]
+        stand_in = self._unknown if ranking == "pwws" else ""
+        without = yield from self._ask([{index: stand_in} for index in words], budget // 4)
+        drops = {index: self._drop(s) for index, (_, s) in zip(words, without, strict=False)}
+        if ranking == "deletion":
+            return [(index, None) for index in sorted(words, key=lambda i: -drops.get(i, -1))]
+        weighted = []
+        for index, drop in drops.items():
+            if best := (yield from self._best(self._proposals(index), budget - len(drops))):
+                weighted.append((math.exp(drop) * self._drop(best[1]), index, best[0].edits))
+        return [(index, [edit]) for _, index, edit in sorted(weighted, key=lambda w: -w[0])]
+
+    def run(self) -> Asking[Outcome]:
+        budget = self._config.max_queries
+        for index, chosen in (yield from self._plan()):
+            edits = (
+                self._proposals(index) if chosen is None else list(filter(self._allowed, chosen))
+            )
+            best = yield from self._best(edits, budget)
+            if best and self._wrong(best[1]) > self._wrong(self._scores):
+                self._draft, self._scores = best
+                self._free -= self._draft.edits.keys()
+            if self._has_succeeded() or self._queries >= budget:
+                break
+        record = self._record() if self._has_succeeded() else None
+        return Outcome(self._recipe.name, self._queries, record)
+
+    def _record(self) -> AttackRecord:
+        wrong = self._wrong(self._scores)
+        return AttackRecord(
+            self._draft.original,
+            self._draft.text,
+            self._recipe.name,
+            self._draft.render()[1],
+            self._queries,
+            math.exp(wrong),
+            self._label,
+            self._scores.index(wrong),
+        )

@@ -1,0 +1,166 @@
+"""Flags that several commands share, and what they stand for."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..attacks.names import ATTACKS
+from ..attacks.records import AttackConfig
+from ..data.corpus import Corpus, read_corpus
+from ..data.options import INPUT_FORMATS, OUTPUT_FORMATS, ReadOptions
+from ..errors import AdvmaskError
+
+if TYPE_CHECKING:
+    from ..journal import Journal
+
+Settings = TypeVar("Settings", ReadOptions, AttackConfig)
+SOURCE_HELP = "a file, - for standard input, or hf:NAME for a Hugging Face dataset"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def settings(kind: type[Settings], args: Namespace) -> Settings:
+    """The dataclass whose fields have the flags' names."""
+    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(kind)}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return kind(**chosen)
+
+
+def add_reading(parser: ArgumentParser) -> Any:
+    group = parser.add_argument_group("reading files")
+    group.add_argument("--input-format", choices=INPUT_FORMATS, help="default: by the file's name")
+    group.add_argument("--encoding", help="default: utf-8")
+    group.add_argument("--text-column", metavar="NAME", help="default: a usual name, such as text")
+    group.add_argument("--pair-column", metavar="NAME", help="the second sentence of a pair")
+    group.add_argument("--subset", metavar="NAME", help="of a Hugging Face dataset")
+    group.add_argument("--split", metavar="NAME", help="of a Hugging Face dataset")
+    parser.add_argument("--quiet", action="store_true", help="no progress bars or notes")
+    return group
+
+
+def add_corpus(parser: ArgumentParser, *, labels_optional: bool) -> None:
+    parser.add_argument("--model", required=True, help="a Hugging Face name or a model folder")
+    parser.add_argument("--data", "--input", required=True, metavar="FILE", help=SOURCE_HELP)
+    parser.add_argument("--limit", type=positive, metavar="N", help="use N rows, drawn at random")
+    parser.add_argument("--seed", type=int, default=0)
+    group = add_reading(parser)
+    group.add_argument(
+        "--label-column", metavar="NAME", help="default: a usual name, such as label"
+    )
+    if labels_optional:
+        group.add_argument("--no-labels", action="store_true", help="trust the model on every text")
+
+
+def corpus(args: Namespace) -> Corpus:
+    texts, labels, columns = read_corpus(args.data, settings(ReadOptions, args))
+    if getattr(args, "no_labels", False):
+        labels = None
+    rows = sorted(
+        Random(args.seed).sample(range(len(texts)), min(args.limit or len(texts), len(texts)))
+    )
+    return Corpus([texts[row] for row in rows], labels and [labels[row] for row in rows], columns)
+
+
+def add_running(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("running")
+    group.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    group.add_argument("--dtype", choices=("float32", "bfloat16", "float16"))
+    group.add_argument("--backend", choices=("auto", "reference", "cpu", "triton", "cuda"))
+    group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in a batch")
+    group.add_argument("--max-length", type=positive, metavar="N", help="cut texts at N tokens")
+    group.add_argument("--work", metavar="FOLDER", help="keep finished work here, also afterwards")
+
+
+def quiet_loading(args: Namespace) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    if args.quiet or not os.isatty(2):
+        disable_progress_bar()
+
+
+def model_options(args: Namespace) -> dict[str, Any]:
+    import torch
+
+    quiet_loading(args)
+    names = ("device", "backend", "token_budget", "max_length")
+    options = {name: getattr(args, name) for name in names if getattr(args, name)}
+    return options | ({"dtype": getattr(torch, args.dtype)} if args.dtype else {})
+
+
+def add_writing(parser: ArgumentParser) -> None:
+    parser.add_argument("--output", metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "--format",
+        choices=OUTPUT_FORMATS,
+        help="default: by the output's name; else a table on a terminal, and jsonl in a pipe",
+    )
+
+
+def check_output(output: str | None, *inputs: str | None) -> None:
+    """Before the long part, and not after it."""
+    if output is None:
+        return
+    if any(source and Path(source).resolve() == Path(output).resolve() for source in inputs):
+        raise AdvmaskError(f"{output} is also an input; choose another --output")
+    nearest = next(parent for parent in Path(output).resolve().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise AdvmaskError(f"cannot write in {nearest}; choose another --output")
+
+
+def add_attacking(parser: ArgumentParser, tries: int | None) -> None:
+    group, usual = parser.add_argument_group("attacks"), AttackConfig()
+    group.add_argument(
+        "--attacks",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        metavar="A,B",
+        help=f"default: all that have their resources, of {', '.join(ATTACKS)}",
+    )
+    group.add_argument(
+        "--tries",
+        type=positive,
+        default=tries,
+        metavar="N",
+        help=f"a text gets random attacks until one works, N at most; default: {tries or 'run all'}",
+    )
+    for flag, kind, metavar, text in (
+        ("max_queries", positive, "N", "for one attack on one text"),
+        ("max_changed", float, "SHARE", "of a text's words"),
+        ("min_confidence", float, "P", "go on until a wrong class has this probability"),
+        ("sentence", int, "1|2", "which of a pair may change"),
+        ("wordnet", str, "FOLDER", "a WordNet 3 database"),
+        ("vectors", str, "FILE", "word vectors, in place of the classifier's own"),
+        ("masked_lm", str, "MODEL", "for masked-lm and clare"),
+    ):
+        default = "" if getattr(usual, flag) is None else f"; default: {getattr(usual, flag)}"
+        group.add_argument(
+            f"--{flag.replace('_', '-')}", type=kind, metavar=metavar, help=text + default
+        )
+
+
+@contextlib.contextmanager
+def resumable(args: Namespace) -> Iterator["Journal"]:
+    """Finished work lies beside the output, or in the user's cache, until the command succeeds."""
+    from ..journal import Journal
+
+    if args.output:
+        folder = Path(f"{Path(args.output).resolve()}.work")
+    else:
+        command = ascii(
+            (args.run.__module__, Path.cwd(), vars(args).get("data"), vars(args).get("input"))
+        )
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "advmask")
+        folder = cache / hashlib.sha256(command.encode()).hexdigest()[:16]
+    journal = Journal(args.work or folder)
+    yield journal
+    if not args.work:
+        journal.discard()

@@ -1,0 +1,80 @@
+"""Train a classifier from a base model and a labelled file."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from pathlib import Path
+
+from ..data.columns import no_such_column
+from ..data.corpus import Corpus, class_numbers, read_corpus
+from ..data.options import ReadOptions
+from ..data.writer import visible
+from ..errors import AdvmaskError
+from ..texts import Text
+from . import arguments
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_corpus(parser, labels_optional=False)
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="new or empty")
+    parser.add_argument("--validation", metavar="FILE", help="default: a share of --data")
+    parser.add_argument("--validation-share", type=float, default=0.1, metavar="SHARE")
+    parser.add_argument(
+        "--label-names",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        metavar="A,B",
+        help="the classes in order, which labels 0, 1… stand for",
+    )
+    for flag, kind, default in (
+        ("--epochs", float, 3),
+        ("--learning-rate", float, 5e-5),
+        ("--batch-size", arguments.positive, 16),
+        ("--max-length", arguments.positive, 256),
+    ):
+        parser.add_argument(
+            flag, type=kind, default=default, metavar="N", help="default: %(default)s"
+        )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+
+
+def _labels(source: str, corpus: Corpus) -> list[str | None]:
+    if corpus.labels is None:
+        raise no_such_column(source, "label", "--label-column", corpus.columns)
+    return corpus.labels
+
+
+def _numbered(source: str, corpus: Corpus, classes: list[str]) -> list[tuple[Text, int]]:
+    numbers = class_numbers(_labels(source, corpus), classes)
+    return [(text, n) for text, n in zip(corpus.texts, numbers, strict=True) if n is not None]
+
+
+def run(args: Namespace) -> None:
+    output = Path(args.output).resolve()
+    arguments.check_output(args.output)
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise AdvmaskError(f"{args.output} exists already; give --output a new or empty folder")
+    corpus = arguments.corpus(args)
+    labels = [label for label in _labels(args.data, corpus) if label is not None]
+
+    from ..models.finetuning import Training, class_names, finetune, hold_out
+
+    arguments.quiet_loading(args)
+    training = Training(
+        args.epochs, args.learning_rate, args.batch_size, args.max_length, args.seed, args.device
+    )
+    classes = args.label_names or class_names(labels)
+    rows = _numbered(args.data, corpus, classes)
+    if args.validation:
+        held = read_corpus(args.validation, arguments.settings(ReadOptions, args))
+        validation = _numbered(args.validation, held, classes)
+    else:
+        rows, validation = hold_out(rows, args.validation_share, args.seed)
+    log.info("Training on %d texts in the classes %s.", len(rows), ", ".join(classes))
+    accuracy = finetune(args.model, classes, rows, validation, output, training, not args.quiet)
+    commonest = max(Counter(n for _, n in validation).values()) / len(validation)
+    print(
+        f"Validation accuracy: {accuracy:.3f} on {len(validation)} texts "
+        f"(always the commonest class: {commonest:.3f}).\nSaved to {visible(args.output)}."
+    )

@@ -1,0 +1,123 @@
+"""Records out, as JSON Lines, CSV, Parquet or a table. Users' text stays text in each."""
+
+import contextlib
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import AdvmaskError
+from ..files import replacing
+
+Record = dict[str, Any]
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}
+# A spreadsheet runs a cell that starts with one of these, also after blanks.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def output_format(path: str | None, asked: str | None) -> str:
+    if path is None:
+        if asked == "parquet":
+            raise AdvmaskError("Parquet goes to a file; name one with --output")
+        return asked or ("table" if sys.stdout.isatty() else "jsonl")
+    if Path(path).is_dir():
+        raise AdvmaskError(f"{path} is a folder; give --output a file's name")
+    if not (found := asked or _FORMATS.get(Path(path).suffix.lower())):
+        raise AdvmaskError(f"end {path} in .jsonl, .csv or .parquet, or give --format")
+    return found
+
+
+def visible(text: str) -> str:
+    """Control and hidden characters as escapes, so that a terminal shows them and obeys none."""
+    return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)
+
+
+def without_formula_guard(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _json(value: Any) -> str:
+    return json.dumps(_finite(value), default=str)
+
+
+def _string(value: Any) -> str:
+    text = _json(value) if isinstance(value, dict | list | tuple) else str(value)
+    return "" if value is None else text.encode(errors="backslashreplace").decode()
+
+
+def _csv_cell(value: Any, on_terminal: bool) -> str:
+    cell = _string(value)
+    if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        cell = f"'{cell}"
+    return visible(cell) if on_terminal else cell
+
+
+def _write_csv(stream: TextIO, columns: list[str], records: Iterable[Record]) -> None:
+    writer, on_terminal = csv.writer(stream), stream.isatty()
+    writer.writerow(_csv_cell(name, on_terminal) for name in columns)
+    for record in records:
+        writer.writerow(_csv_cell(record.get(name), on_terminal) for name in columns)
+
+
+def write_aligned(stream: TextIO, columns: list[str], records: Iterable[Record]) -> None:
+    """For reading. Columns with nothing in them are left out."""
+
+    def cell(value: Any) -> str:
+        return f"{value:.3f}" if isinstance(value, float) else visible(_string(value))
+
+    rows = [[cell(record.get(name)) for name in columns] for record in records]
+    filled = [cells for cells in zip(map(visible, columns), *rows, strict=True) if any(cells[1:])]
+    widths = [min(60, max(map(len, cells))) for cells in filled]
+    for line in zip(*filled, strict=True):
+        print("  ".join(map(str.ljust, line, widths)).rstrip(), file=stream)
+
+
+def _write_parquet(path: Path, columns: list[str], records: list[Record], types: Record) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    def array(name: str) -> Any:
+        values = [record.get(name) for record in records]
+        with contextlib.suppress(pyarrow.ArrowException, UnicodeError, OverflowError):
+            typed = pyarrow.array(values, types.get(name))
+            if "struct<>" not in str(typed.type):  # which Parquet cannot hold
+                return typed
+        return pyarrow.array([None if v is None else _string(v) for v in values])  # mixed JSON
+
+    pyarrow.parquet.write_table(pyarrow.table({name: array(name) for name in columns}), path)
+
+
+def _write_text(stream: TextIO, kind: str, columns: list[str], records: Iterable[Record]) -> None:
+    if kind == "jsonl":
+        for record in records:
+            print(_json(record), file=stream, flush=True)
+    else:
+        (_write_csv if kind == "csv" else write_aligned)(stream, columns, records)
+
+
+def write_records(
+    path: str | None, kind: str, columns: list[str], records: Iterable[Record], types: Record
+) -> None:
+    """To stdout as they come, or to a file that appears when it is whole. `types` are Arrow's."""
+    if path is None:
+        _write_text(sys.stdout, kind, columns, records)
+        return
+    with replacing(Path(path)) as temporary:
+        if kind == "parquet":
+            _write_parquet(temporary, columns, list(records), types)
+        else:
+            with temporary.open("w", encoding="utf-8", newline="") as stream:
+                _write_text(stream, kind, columns, records)

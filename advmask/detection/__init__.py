@@ -1,0 +1,1 @@
+"""From a text's reaction to mutation, to a verdict."""

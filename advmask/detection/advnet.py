@@ -1,0 +1,85 @@
+"""The small network that tells adversarial feature vectors from authentic ones."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+_MOST_EPOCHS, _PATIENCE, _BATCH, _LEAST_STEPS = 100, 15, 32, 16
+
+
+class AdvNet(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, features: int, dense_sizes: tuple[int, ...]) -> None:
+        super().__init__()
+        first, second = dense_sizes
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("std", torch.ones(features))
+        self.layers = nn.Sequential(
+            *(nn.Conv1d(1, 32, 3, padding=1), nn.ReLU()),
+            *(nn.Conv1d(32, 16, 3, padding=1), nn.ReLU(), nn.Flatten()),
+            *(nn.Linear(16 * features, first), nn.Sigmoid(), nn.Dropout(0.1)),
+            *(nn.Linear(first, second), nn.Sigmoid(), nn.Dropout(0.1)),
+            nn.Linear(second, 1),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The logit of being adversarial."""
+        logits: Tensor = self.layers(((features - self.mean) / self.std)[:, None])
+        return logits[:, 0]
+
+
+def cutmix(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each vector takes one segment from another, in place, and that share of its label."""
+    count, width = features.shape
+    donor = torch.randperm(count)
+    start, end = torch.randint(width + 1, (2, count, 1)).sort(0).values
+    position = torch.arange(width)
+    taken = (start <= position) & (position < end)
+    mixed = torch.where(taken, features[donor], features)
+    return mixed, labels.lerp(labels[donor], taken.float().mean(1))
+
+
+def _balancing_weights(labels: Tensor) -> Tensor:
+    return 0.5 / torch.where(labels > 0, labels.mean(), 1 - labels.mean())
+
+
+@torch.enable_grad()
+def train(
+    net: AdvNet,
+    training: tuple[Tensor, Tensor],
+    validation: tuple[Tensor, Tensor],
+    use_cutmix: bool,
+) -> None:
+    """Leaves `net` at its epoch of least validation loss. Both classes weigh the same."""
+    features, labels = training
+    std = features.std(0, correction=0)
+    net.mean, net.std = features.mean(0), std.where(std > 1e-6, 1)
+    weights, validation_weights = _balancing_weights(labels), _balancing_weights(validation[1])
+    optimizer = torch.optim.Adam(net.parameters(), lr=1e-3)
+    least, best_epoch, best = torch.inf, 0, copy.deepcopy(net.state_dict())
+    for epoch in range(_MOST_EPOCHS):
+        net.train()
+        drawn = torch.multinomial(
+            weights, max(len(labels), _LEAST_STEPS * _BATCH), replacement=True
+        )
+        for rows in drawn.split(_BATCH):
+            x, y = features[rows], labels[rows]
+            if use_cutmix:
+                x, y = (torch.cat(both) for both in zip((x, y), cutmix(x, y), strict=True))
+            optimizer.zero_grad()
+            binary_cross_entropy_with_logits(net(x), y).backward()
+            optimizer.step()
+        with torch.no_grad():
+            logits = net.eval()(validation[0])
+            loss = float(
+                binary_cross_entropy_with_logits(logits, validation[1], validation_weights)
+            )
+        if loss < least:
+            least, best_epoch, best = loss, epoch, copy.deepcopy(net.state_dict())
+        elif epoch - best_epoch >= _PATIENCE:
+            break
+    net.load_state_dict(best)

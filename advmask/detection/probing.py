@@ -1,0 +1,68 @@
+"""Everything that the method asks of the classifier, which is nearly all of its cost."""
+
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..journal import Journal
+from ..masks.config import MaskConfig
+from ..masks.optimize import mask_batch
+from ..models.classifier import GatedClassifier
+from ..models.tokenizing import Tokens
+from ..texts import Text
+
+
+class Probe(NamedTuple):
+    """One row a text, on the CPU."""
+
+    p: Tensor  # [texts, layers, heads]
+    active: Tensor
+    logits: Tensor
+    mutated_logits: Tensor
+    states: Tensor  # [texts, layers - 1, width]: the first token after each layer but the last
+    mutated_states: Tensor
+    truncated: Tensor
+
+    @property
+    def target(self) -> Tensor:
+        return self.logits.argmax(1)
+
+    def rows(self, chosen: Tensor) -> "Probe":
+        return Probe(*(field[chosen] for field in self))
+
+
+def chunk_size(model: GatedClassifier) -> int:
+    """Enough short texts to fill a few batches."""
+    return max(16, model.token_budget // 16)
+
+
+def probe(model: GatedClassifier, texts: list[Text], config: MaskConfig) -> Probe:
+    def one_batch(_: list[int], batch: list[Tokens]) -> Probe:
+        p, active, full, mutated = mask_batch(model, batch, config, with_mutation=True)
+        assert mutated is not None
+        truncated = torch.tensor([tokens.truncated for tokens in batch], device=model.device)
+        return Probe(
+            p.float(),
+            active,
+            full.logits.float(),
+            mutated.logits.float(),
+            full.first_tokens[:, :-1].float(),
+            mutated.first_tokens[:, :-1].float(),
+            truncated,
+        )
+
+    return Probe(*(field.cpu() for field in model._map_batches(model._tokenize(texts), one_batch)))
+
+
+def probe_resumably(
+    model: GatedClassifier, texts: list[Text], config: MaskConfig, progress: bool, journal: Journal
+) -> Probe:
+    def as_bytes(chunk: list[Text]) -> bytes:
+        return safetensors.torch.save(probe(model, chunk, config)._asdict())
+
+    settings, title = ("probe", model._identity, config), "masks" if progress else None
+    saved = journal.in_chunks(settings, texts, chunk_size(model), as_bytes, title)
+    pieces = [Probe(**safetensors.torch.load(piece)) for piece in saved]
+    return Probe(*(torch.cat(field) for field in zip(*pieces, strict=True)))

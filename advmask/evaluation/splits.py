@@ -1,0 +1,66 @@
+"""Splits labelled examples so that no source text is on two sides."""
+
+from collections import Counter
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from ..errors import AdvmaskError
+from ..texts import Text, sentences
+
+
+class Example(NamedTuple):
+    text: Text
+    source: Text
+    adversarial: bool
+
+
+def source_key(text: Text) -> tuple[str, ...]:
+    """Copies of a text often differ in case and spacing, from one tool to the next."""
+    return tuple("".join(sentence.casefold().split()) for sentence in sentences(text))
+
+
+def source_groups(examples: list[Example]) -> np.ndarray:
+    """A number for each example, shared by all that a text or a source links."""
+    numbers: dict[tuple[str, ...], int] = {}
+    links = np.array(
+        [[numbers.setdefault(source_key(t), len(numbers)) for t in e[:2]] for e in examples]
+    )
+    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(numbers), len(numbers)))
+    return np.asarray(connected_components(graph, directed=False)[1][links[:, 0]])
+
+
+def split_by_source(examples: list[Example], shares: list[float], seed: int) -> list[np.ndarray]:
+    """A Boolean row mask for each share. Every share above 0 gets both kinds of example."""
+    groups = source_groups(examples)
+    counts = Counter(zip(groups.tolist(), (e.adversarial for e in examples), strict=True))
+    order = sorted(set(groups.tolist()))
+    Random(seed).shuffle(order)
+    held = np.zeros((len(shares), 2))
+    wanted = np.array(shares)[:, None]
+    part_of = np.zeros(groups.max() + 1, int)
+    for group in order:
+        own = np.array([counts[group, False], counts[group, True]])
+        # To the part that is furthest behind in the kinds of example that this group brings.
+        filled = np.where(wanted > 0, held / wanted.clip(1e-9), 1e18) @ own
+        part_of[group] = filled.argmin()
+        held[part_of[group]] += own
+    if (held[wanted[:, 0] > 0] == 0).any():
+        authentic, adversarial = held.sum(0).astype(int)
+        raise AdvmaskError(
+            f"{authentic} authentic and {adversarial} adversarial texts, from {len(order)} sources, "
+            "are too few to split; a useful detector takes a few hundred of each"
+        )
+    return [part_of[groups] == part for part in range(len(shares))]
+
+
+def split_shares(validation: float, test: float) -> list[float]:
+    if not (validation > 0 and test >= 0 and validation + test < 1):
+        raise AdvmaskError(
+            f"the validation share ({validation}) must be above 0, the test share ({test}) at least "
+            "0, and their sum under 1"
+        )
+    return [1 - validation - test, validation, test]

@@ -1,0 +1,71 @@
+"""Finished pieces of a long run, kept on disk so that a stopped run can go on."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from .files import replacing
+
+
+class Journal:
+    """A piece is filed under a hash of everything that it depends on, so it is never stale.
+    With no folder, nothing is kept."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = None if folder is None else Path(folder)
+
+    def in_chunks(
+        self,
+        settings: object,
+        texts: list[Any],
+        size: int,
+        compute: Callable[[list[Any]], bytes],
+        progress: str | None,
+    ) -> Iterator[bytes]:
+        """`compute` on each chunk of texts, unless it was done before with the same settings."""
+        with tqdm(total=len(texts), desc=progress, unit="text", disable=not progress) as bar:
+            for start in range(0, len(texts), size):
+                chunk = texts[start : start + size]
+                yield self._piece(settings, chunk, compute)
+                bar.update(len(chunk))
+
+    def by_text(
+        self,
+        settings: object,
+        texts: list[Any],
+        size: int,
+        compute: Callable[[list[Any]], list[Any]],
+        progress: str | None,
+    ) -> Iterator[Any]:
+        """The same, for a `compute` that gives a JSON value for each text."""
+
+        def as_bytes(chunk: list[Any]) -> bytes:
+            return json.dumps(compute(chunk)).encode()
+
+        for piece in self.in_chunks(settings, texts, size, as_bytes, progress):
+            yield from json.loads(piece)
+
+    def _piece(self, settings: object, chunk: list[Any], compute: Callable[..., bytes]) -> bytes:
+        if self.folder is None:
+            return compute(chunk)
+        key = hashlib.sha256(json.dumps((settings, chunk), default=repr).encode()).hexdigest()
+        path = self.folder / f"{key}.piece"
+        if path.exists():
+            return path.read_bytes()
+        result = compute(chunk)
+        with replacing(path) as temporary:
+            temporary.write_bytes(result)
+        return result
+
+    def discard(self) -> None:
+        """Removes the pieces, and the folder unless it holds something else."""
+        if self.folder and self.folder.is_dir():
+            for path in [*self.folder.glob("*.piece"), *self.folder.glob(".*.piece.*")]:
+                path.unlink()
+            if not any(self.folder.iterdir()):
+                self.folder.rmdir()

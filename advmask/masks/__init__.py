@@ -1,0 +1,1 @@
+"""The attention subnetwork that a text needs: optimisation, threshold and mutation."""

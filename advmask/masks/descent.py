@@ -1,0 +1,58 @@
+"""Adam on one p for each sample, layer and head."""
+
+import torch
+from torch import Tensor
+
+from advmask_kernels._encoder import EncoderRun
+
+from .config import MaskConfig
+
+_MOMENTUM, _SQUARE_MOMENTUM, _EPS = 0.9, 0.999, 1e-6
+_P_MARGIN = 1e-6  # keeps logit p finite
+
+
+def cross_entropy_gradient(logits: Tensor, target: Tensor) -> Tensor:
+    """softmax − one-hot. The target's entry is minus the sum of the others: subtracting 1 from a
+    confident 0.9999 would leave three good digits."""
+    others = logits.softmax(1).scatter(1, target[:, None], 0)
+    return others.scatter(1, target[:, None], -others.sum(1, keepdim=True))
+
+
+class Descent:
+    """A step updates tensors in place and reads none back, so a CUDA graph can replay it."""
+
+    def __init__(self, run: EncoderRun, target: Tensor, config: MaskConfig) -> None:
+        self.run, self.target, self.config = run, target, config
+        encoder = run.encoder
+        shape = (len(target), len(encoder.layers), encoder.heads)
+        self.p, self._mean, self._square, self._taken = (
+            torch.empty(size, dtype=encoder.wide, device=encoder.device)
+            for size in (shape, shape, shape, ())
+        )
+        self.restart()
+
+    def restart(self) -> None:
+        self.p.fill_(0.5)
+        for state in (self._mean, self._square, self._taken):
+            state.zero_()
+
+    def step(self) -> None:
+        config, p = self.config, self.p
+        gates = config.gates(p)
+        logits = self.run.forward(*config.at_site(gates), keep=True).logits
+        grads = self.run.backward(cross_entropy_gradient(logits, self.target))
+        by_gate = grads.gates if config.site == "output" else grads.score_gates
+        grad = config.sharpness * gates * (1 - gates) / (p * (1 - p)) * by_gate
+        rate = config.learning_rate * (1 - self._taken / config.steps)
+        self._taken += 1
+        mean = self._mean.lerp_(grad, 1 - _MOMENTUM) / (1 - _MOMENTUM**self._taken)
+        square = self._square.lerp_(grad * grad, 1 - _SQUARE_MOMENTUM)
+        spread = (square / (1 - _SQUARE_MOMENTUM**self._taken)).sqrt()
+        p.sub_(rate * mean / (spread + _EPS)).clamp_(_P_MARGIN, 1 - _P_MARGIN)
+
+
+def descend(run: EncoderRun, target: Tensor, config: MaskConfig) -> Tensor:
+    descent = Descent(run, target, config)
+    for _ in range(config.steps):
+        descent.step()
+    return descent.p

@@ -1,0 +1,114 @@
+"""Finds the subnetwork of each text in a batch."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advmask_kernels._encoder import Checkpoint, EncoderOutput, EncoderRun
+
+from ..models.classifier import GatedClassifier
+from ..models.tokenizing import Tokens
+from ..texts import Text, checked_texts
+from .config import MaskConfig
+from .descent import descend
+from .replay import CudaGraphs, ReplayedDescent
+from .subnetwork import falling_betas, middle_layers, mutate, threshold
+
+_REPLAYS: weakref.WeakKeyDictionary[GatedClassifier, ReplayedDescent] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Masks:
+    """In input order. p, gates and active are [texts, layers, heads]."""
+
+    p: Tensor
+    gates: Tensor
+    active: Tensor  # the subnetwork, which gives the target
+    target: Tensor  # the full network's class
+    site: str
+
+
+class BatchMasks(NamedTuple):
+    p: Tensor
+    active: Tensor
+    full: EncoderOutput
+    mutated: EncoderOutput | None
+
+
+def optimize_masks(
+    model: GatedClassifier,
+    texts: Iterable[Text],
+    config: MaskConfig | None = None,
+    *,
+    progress: bool = False,
+) -> Masks:
+    """The attention subnetwork that each text needs for the model's own prediction."""
+    config = config or MaskConfig()
+    tokens = model._tokenize(checked_texts(texts))
+    if not tokens:
+        empty = torch.empty(0, model.num_layers, model.num_heads, device=model.device)
+        return Masks(empty, empty, empty.bool(), empty[:, 0, 0].long(), config.site)
+
+    def one_batch(_: list[int], batch: list[Tokens]) -> list[Tensor]:
+        found = mask_batch(model, batch, config, with_mutation=False)
+        return [found.p, found.active, found.full.logits.argmax(1)]
+
+    p, active, target = model._map_batches(tokens, one_batch, "masks" if progress else None)
+    return Masks(p, config.gates(p), active, target, config.site)
+
+
+# Recorded graphs outlive the call, and inference tensors could not be updated after it.
+@torch.inference_mode(False)
+def mask_batch(
+    model: GatedClassifier, batch: list[Tokens], config: MaskConfig, *, with_mutation: bool
+) -> BatchMasks:
+    run, lengths = model._start(batch), [len(tokens.ids) for tokens in batch]
+    run.prepare_for_many_passes()
+    fork = middle_layers(model.num_layers).start if with_mutation else None
+    full = run.forward(checkpoint_at=fork)
+    target = full.logits.argmax(1)
+    if model.device.type == "cuda":
+        if model not in _REPLAYS:
+            _REPLAYS[model] = ReplayedDescent(CudaGraphs(model.device))
+        p = _REPLAYS[model](run, lengths, target, config)
+    else:
+        p = descend(run, target, config)
+    active = _find_subnetworks(run, config.importance(p), target, config, full.checkpoint)
+    if not with_mutation:
+        return BatchMasks(p, active, full, None)
+    mutated = run.forward(*config.at_site(mutate(active)), resume=full.checkpoint)
+    return BatchMasks(p, active, full, mutated)
+
+
+def _find_subnetworks(
+    run: EncoderRun, importance: Tensor, target: Tensor, config: MaskConfig, fork: Checkpoint | None
+) -> Tensor:
+    """Lowers β for each sample until its subnetwork gives the target; else the full network.
+
+    `fork` comes as the full network's state and leaves as the chosen subnetworks'.
+    """
+    active = torch.ones_like(importance, dtype=torch.bool)
+    tried = torch.zeros_like(active)
+    pending = torch.ones_like(target, dtype=torch.bool)
+    sample_of_row = run.space.packing.sample_of_row
+    for beta in falling_betas(config.beta):
+        candidate = threshold(importance, beta)
+        trying = pending & (candidate != tried).flatten(1).any(1)
+        tried = candidate
+        if not trying.any():
+            continue
+        part = run if trying.all() else run.select(trying)
+        output = part.forward(*config.at_site(candidate[trying]), checkpoint_at=fork and fork.layer)
+        passed = output.logits.argmax(1) == target[trying]
+        found = trying.masked_scatter(trying, passed)
+        active[found] = candidate[found]
+        pending &= ~found
+        if fork and output.checkpoint:
+            passed_rows = passed[part.space.packing.sample_of_row]
+            fork.hidden[found[sample_of_row]] = output.checkpoint.hidden[passed_rows]
+            fork.first_tokens[found] = output.checkpoint.first_tokens[passed]
+    return active

@@ -1,0 +1,101 @@
+"""Replays the optimisation step as a CUDA graph, one for each bucket of batch sizes.
+
+A step is hundreds of short kernels, and launching them takes longer than running them. A graph
+fixes shapes and addresses, so a batch is padded up to its bucket and copied into the bucket's own
+tensors.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advmask_kernels._encoder import EncoderRun, Packing
+
+from .config import MaskConfig
+from .descent import Descent
+
+Step = Callable[[], None]
+_MOST_GRAPHS = 24
+
+
+def _round_up(size: int, steps_per_doubling: int, least: int) -> int:
+    unit = max(least, 2 ** (size.bit_length() - 1) // steps_per_doubling)
+    return -(-size // unit) * unit
+
+
+class Bucket(NamedTuple):
+    samples: int
+    rows: int
+    longest: int
+
+    @classmethod
+    def holding(cls, lengths: list[int]) -> "Bucket":
+        samples = _round_up(len(lengths), 2, 1)
+        rows = _round_up(sum(lengths) + samples - len(lengths), 16, 64)  # spare samples get a row
+        return cls(samples, rows, _round_up(max(lengths), 1, 16))
+
+
+class CudaGraphs:
+    """Records steps into one memory pool: none leaves anything there for the next."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Step) -> Step:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device):
+            recording = torch.cuda.graph(
+                graph, self._pool, torch.cuda.Stream(), capture_error_mode="thread_local"
+            )
+            with recording:
+                step()
+        return graph.replay
+
+
+class ReplayedDescent:
+    """`descend`, through recordings that `record` makes."""
+
+    def __init__(self, record: Callable[[Step], Step]) -> None:
+        self._record = record
+        self._recorded: dict[tuple[Bucket, MaskConfig], tuple[Descent, Step]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(
+        self, run: EncoderRun, lengths: list[int], target: Tensor, config: MaskConfig
+    ) -> Tensor:
+        bucket, embedded = Bucket.holding(lengths), run.space.embedded
+        spare = bucket.samples - len(lengths)
+        packing = Packing.of(
+            lengths + [1] * spare, embedded.device, rows=bucket.rows, longest=bucket.longest
+        )
+        pad = torch.nn.functional.pad
+        inputs = pad(embedded, (0, 0, 0, bucket.rows - len(embedded))), pad(target, (0, spare))
+        with self._lock:
+            if (bucket, config) in self._recorded:
+                descent, step = self._recorded.pop((bucket, config))
+                own = descent.run.space.embedded, descent.target, *descent.run.space.packing
+                for tensor, fresh in zip(own, (*inputs, *packing), strict=True):
+                    tensor.copy_(fresh)
+                descent.run.prepare_for_many_passes()
+            else:
+                descent = Descent(EncoderRun(run.encoder, inputs[0], packing), inputs[1], config)
+                step = self._first_recording(descent)
+            self._recorded[bucket, config] = descent, step  # now the most recently used
+            if len(self._recorded) > _MOST_GRAPHS:
+                del self._recorded[next(iter(self._recorded))]
+            descent.restart()
+            for _ in range(config.steps):
+                step()
+            return descent.p[: len(lengths)].clone()
+
+    def _first_recording(self, descent: Descent) -> Step:
+        descent.run.prepare_for_many_passes()
+        descent.step()  # compiles the kernels, which a recording must not do
+        descent.run.space.release()  # so that the recording takes its buffers from the pool
+        step = self._record(descent.step)
+        descent.run.space.release()
+        return step

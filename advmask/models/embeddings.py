@@ -1,0 +1,43 @@
+"""Packed token ids to the encoder's input."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..errors import AdvmaskError
+from .families import EmbeddingWeights
+from .tokenizing import Tokens
+
+
+class Embeddings:
+    def __init__(self, weights: EmbeddingWeights, device: torch.device, dtype: torch.dtype) -> None:
+        wide = torch.promote_types(dtype, torch.float32)
+        self.words, self._positions = (table.detach().to(device, wide) for table in weights[:2])
+        self._types = None if weights.types is None else weights.types.detach().to(device, wide)
+        self._norm, self._eps = weights.norm.to(device, wide), weights.norm_eps
+        self._projection = weights.projection and weights.projection.to(device, wide)
+        self._padding_id, self._dtype = weights.padding_id, dtype
+
+    def _positions_of(self, ids: np.ndarray) -> np.ndarray:
+        if self._padding_id is None:
+            return np.arange(len(ids))
+        counts = ids != self._padding_id
+        return np.asarray(counts.cumsum() * counts + self._padding_id)
+
+    def _look_up(self, table: Tensor, parts: list[np.ndarray], what: str) -> Tensor:
+        ids = np.concatenate(parts)
+        if ids.max() >= len(table):
+            raise AdvmaskError(f"the tokenizer gave {what} {ids.max()}, which the model lacks")
+        return table[torch.from_numpy(ids).to(table.device)]
+
+    def __call__(self, batch: list[Tokens]) -> Tensor:
+        x = self._look_up(self.words, [tokens.ids for tokens in batch], "token")
+        if self._types is not None:
+            x += self._look_up(self._types, [tokens.types for tokens in batch], "token type")
+        x += self._look_up(self._positions, [self._positions_of(t.ids) for t in batch], "position")
+        with torch.autocast(x.device.type, enabled=False):
+            x = functional.layer_norm(x, x.shape[1:], *self._norm, self._eps)
+            if self._projection:
+                x = functional.linear(x, *self._projection)
+        return x.to(self._dtype)

@@ -1,0 +1,135 @@
+"""One adapter a model family: where its modules are, by the encoder's names."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from advmask_kernels._encoder import Affine, EncoderWeights, LayerWeights
+
+from ..errors import AdvmaskError
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+# In the order of LayerWeights.
+_BERT_LAYER = (
+    *("attention.self.query", "attention.self.key", "attention.self.value"),
+    *("attention.output.dense", "attention.output.LayerNorm"),
+    *("intermediate.dense", "output.dense", "output.LayerNorm"),
+)
+_DISTILBERT_LAYER = (
+    *("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),
+    *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+)
+
+
+class EmbeddingWeights(NamedTuple):
+    words: Tensor
+    positions: Tensor
+    types: Tensor | None
+    norm: Affine
+    norm_eps: float
+    projection: Affine | None = None
+    # RoBERTa counts positions from after its padding token's id, and skips that token.
+    padding_id: int | None = None
+
+    @property
+    def max_length(self) -> int:
+        return len(self.positions) - (0 if self.padding_id is None else self.padding_id + 1)
+
+
+class ModelWeights(NamedTuple):
+    embeddings: EmbeddingWeights
+    encoder: EncoderWeights
+
+
+def _affine(module: Any) -> Affine:
+    return Affine(module.weight, module.bias)
+
+
+def _embeddings(model: Any, **more: Any) -> EmbeddingWeights:
+    own = model.base_model.embeddings
+    types = own.token_type_embeddings.weight if hasattr(own, "token_type_embeddings") else None
+    tables = own.word_embeddings.weight, own.position_embeddings.weight, types
+    return EmbeddingWeights(*tables, _affine(own.LayerNorm), own.LayerNorm.eps, **more)
+
+
+def _encoder(
+    model: Any, layers: Any, names: tuple[str, ...], activation: str, head: tuple[Any, str, Any]
+) -> EncoderWeights:
+    if activation not in _ACTIVATIONS:
+        raise AdvmaskError(f"activation {activation!r} is not one of {', '.join(_ACTIVATIONS)}")
+    return EncoderWeights(
+        [LayerWeights(*(_affine(layer.get_submodule(n)) for n in names)) for layer in layers],
+        model.config.num_attention_heads,
+        layers[0].get_submodule(names[-1]).eps,
+        _ACTIVATIONS[activation],
+        _affine(head[0]),
+        head[1],
+        _affine(head[2]),
+    )
+
+
+def _bert_encoder(model: Any, *head: Any) -> EncoderWeights:
+    layers = model.base_model.encoder.layer
+    return _encoder(model, layers, _BERT_LAYER, model.config.hidden_act, head)
+
+
+def _bert(model: Any) -> ModelWeights:
+    encoder = _bert_encoder(model, model.bert.pooler.dense, "tanh", model.classifier)
+    return ModelWeights(_embeddings(model), encoder)
+
+
+def _distilbert(model: Any) -> ModelWeights:
+    layers, activation = model.distilbert.transformer.layer, model.config.activation
+    head = model.pre_classifier, "relu", model.classifier
+    encoder = _encoder(model, layers, _DISTILBERT_LAYER, activation, head)
+    return ModelWeights(_embeddings(model), encoder)
+
+
+def _roberta(model: Any) -> ModelWeights:
+    encoder = _bert_encoder(model, model.classifier.dense, "tanh", model.classifier.out_proj)
+    return ModelWeights(_embeddings(model, padding_id=model.config.pad_token_id), encoder)
+
+
+def _electra(model: Any) -> ModelWeights:
+    encoder = _bert_encoder(model, model.classifier.dense, "gelu", model.classifier.out_proj)
+    projection = getattr(model.electra, "embeddings_project", None)
+    return ModelWeights(_embeddings(model, projection=projection and _affine(projection)), encoder)
+
+
+FAMILIES: dict[str, Callable[[Any], ModelWeights]] = {
+    "bert": _bert,
+    "distilbert": _distilbert,
+    "roberta": _roberta,
+    "xlm-roberta": _roberta,
+    "electra": _electra,
+}
+
+
+def check_architecture(config: Any) -> None:
+    kind = config.model_type
+    if kind not in FAMILIES:
+        raise AdvmaskError(f"architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
+    unsupported = {
+        "is_decoder": getattr(config, "is_decoder", False),
+        "relative positions": getattr(config, "position_embedding_type", "absolute") != "absolute",
+        "pruned heads": getattr(config, "pruned_heads", None),
+        "one output (regression)": config.num_labels < 2,
+        "multi-label outputs": config.problem_type == "multi_label_classification",
+    }
+    for feature, present in unsupported.items():
+        if present:
+            raise AdvmaskError(f"a {kind} model with {feature} is not supported")
+
+
+def weights_of(model: Any) -> ModelWeights:
+    check_architecture(model.config)
+    if not any(kind.__name__.endswith("ForSequenceClassification") for kind in type(model).__mro__):
+        raise AdvmaskError(f"{type(model).__name__} is not a sequence classifier")
+    return FAMILIES[model.config.model_type](model)

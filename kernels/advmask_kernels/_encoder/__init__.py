@@ -1,0 +1,21 @@
+"""A frozen post-norm encoder with gated heads, on packed tokens, for the CPU and the GPU alike.
+
+Its backward pass is written out by hand. It gives gate gradients, saves nothing for the weights,
+and reuses its buffers from step to step.
+"""
+
+from .packing import Packing
+from .run import Checkpoint, EncoderOutput, EncoderRun
+from .stack import GatedEncoder
+from .weights import Affine, EncoderWeights, LayerWeights
+
+__all__ = [
+    "Affine",
+    "Checkpoint",
+    "EncoderOutput",
+    "EncoderRun",
+    "EncoderWeights",
+    "GatedEncoder",
+    "LayerWeights",
+    "Packing",
+]

@@ -1,0 +1,47 @@
+"""Where each sample's tokens lie in a packed batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Packing(NamedTuple):
+    cu_seqlens: Tensor  # int32 [B + 1]
+    sample_of_row: Tensor  # [T]
+    # A slot is a place in the [B, S] grid that padding would give.
+    slot_of_row: Tensor  # [T]
+    row_of_slot: Tensor  # [B, S]; padding repeats the sample's first row
+    is_padding: Tensor  # bool [B, S]
+
+    @classmethod
+    def of(
+        cls, lengths: Sequence[int], device: torch.device, *, rows: int = 0, longest: int = 0
+    ) -> "Packing":
+        """For lengths of at least 1. `rows` and `longest` leave room, to give fixed shapes."""
+        counts = torch.tensor(lengths)
+        offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        position = torch.arange(max(longest, *lengths))
+        is_real = position < counts[:, None]
+        slot_of_row = is_real.flatten().nonzero().squeeze(1)
+        slot_of_row = torch.nn.functional.pad(slot_of_row, (0, max(0, rows - len(slot_of_row))))
+        row_of_slot = offsets[:-1, None] + position * is_real
+        parts = offsets.int(), slot_of_row // len(position), slot_of_row, row_of_slot, ~is_real
+        return cls(*(part.to(device) for part in parts))
+
+    @property
+    def batch(self) -> int:
+        return self.row_of_slot.shape[0]
+
+    @property
+    def max_seqlen(self) -> int:
+        return self.row_of_slot.shape[1]
+
+    @property
+    def first_rows(self) -> Tensor:
+        return self.row_of_slot[:, 0]
+
+    def sum_by_sample(self, by_row: Tensor) -> Tensor:
+        """[T, n] to [B, n], in a fixed order: a GPU's scatter-add would not repeat exactly."""
+        return by_row[self.row_of_slot].masked_fill_(self.is_padding[:, :, None], 0).sum(1)

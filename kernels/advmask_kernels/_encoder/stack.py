@@ -1,0 +1,66 @@
+"""Builds the layers and the classification head for a device."""
+
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import _backends
+from .first_token_attention import FirstTokenAttention
+from .layer import Layer
+from .self_attention import FirstSelfAttention, SelfAttention
+from .weights import EncoderWeights, LayerWeights
+
+# Each activation, and its gradient from the upstream gradient and the input.
+_POOLER_ACTIVATIONS = {
+    "tanh": (torch.tanh, lambda grad, x: grad / x.cosh().square()),
+    "relu": (torch.relu, lambda grad, x: grad * (x > 0)),
+    "gelu": (functional.gelu, torch.ops.aten.gelu_backward),
+}
+
+
+def _layer_parts(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+    """The `layers` module that goes with an attention backend. CUDA uses Triton's."""
+    if device.type == "cuda" or backend == "triton":
+        name, fits = "triton", dtype != torch.float64
+    else:
+        name, fits = "cpu", device.type == "cpu" and dtype == torch.float32
+    if backend == "reference" or not fits or not _backends.loads(name):
+        name = "reference"
+    return importlib.import_module(f"{_backends.__name__}.{name}.layers")
+
+
+class GatedEncoder:
+    """Weights only; `EncoderRun` holds the state of a batch."""
+
+    def __init__(
+        self, weights: EncoderWeights, device: torch.device, dtype: torch.dtype, backend: str
+    ) -> None:
+        _backends.check_name(backend)
+        parts = _layer_parts(backend, device, dtype)
+        self.heads, self.device, self.dtype = weights.heads, device, dtype
+        self.wide = torch.promote_types(dtype, torch.float32)  # of gates, logits and the head
+        self.layers: list[Layer] = []
+        for index, stored in enumerate(weights.layers):
+            own = LayerWeights(*(affine.to(device, dtype) for affine in stored))
+            attention: SelfAttention | FirstTokenAttention
+            if index == len(weights.layers) - 1:
+                attention = FirstTokenAttention(own, self.heads, parts)
+            else:
+                kind = SelfAttention if index else FirstSelfAttention
+                attention = kind(own, self.heads, parts, backend)
+            self.layers.append(Layer(attention, own, weights.norm_eps, weights.activation, parts))
+        self._pooler = weights.pooler.to(device, self.wide)
+        self._classifier = weights.classifier.to(device, self.wide)
+        self._activate, self._activate_backward = _POOLER_ACTIVATIONS[weights.pooler_activation]
+
+    def classify(self, first_tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the pooler's output that `classify_backward` needs."""
+        pooled = functional.linear(first_tokens.to(self.wide), *self._pooler)
+        return functional.linear(self._activate(pooled), *self._classifier), pooled
+
+    def classify_backward(self, grad_logits: Tensor, pooled: Tensor) -> Tensor:
+        grad: Tensor = self._activate_backward(grad_logits @ self._classifier.weight, pooled)
+        return (grad @ self._pooler.weight).to(self.dtype)
