@@ -1,8 +1,9 @@
 """Compiles what the backend would launch on a GPU, without one.
 
-The backend's own launch code runs on CPU tensors, under a driver that only names a card. So the
-signatures and specialisations are those of real launches. This needs a process with no
-TRITON_INTERPRET. To see registers, spills and shared memory, one JSON line a kernel:
+The backend's own launch code runs under a driver that only names a card, so signatures and
+specialisations are those of real launches. Its tensors are meta tensors, so reading a value back
+would raise. This needs a process with no TRITON_INTERPRET. To see registers, spills and shared
+memory, one JSON line a kernel:
 
     python -m tests.kernels.triton.ahead_of_time 90 [workload ...]
 """
@@ -13,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tests.kernels.triton.workloads import SWEEPS, WORKLOADS
+from advmask_kernels._backends.triton import runtime
+from tests.kernels.triton.workloads import SWEEPS, workloads
 
 
 class AbsentCard:
@@ -48,6 +51,7 @@ def inspect_binary(kernel):
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
         "pipelined": "cp.async" in ptx,
+        "tf32": ".tf32" in ptx,
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
 
@@ -67,7 +71,8 @@ def record(workload, compiling):
 
     JITFunction.run = run_without_launch
     try:
-        workload()
+        with torch.device("meta"):
+            workload()
     finally:
         JITFunction.run = run
     return reports.values()
@@ -75,8 +80,10 @@ def record(workload, compiling):
 
 def main(capability, *names):
     triton.runtime.driver.set_active(AbsentCard(int(capability)))
-    for name in names or WORKLOADS:
-        for report in record((WORKLOADS | SWEEPS)[name], compiling=name in WORKLOADS):
+    runtime.CPU_STANDS_IN_FOR = divmod(int(capability), 10)
+    known = workloads()
+    for name in names or known:
+        for report in record((known | SWEEPS)[name], compiling=name in known):
             print(json.dumps({"workload": name} | report), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Calls that between them launch every tile of every kernel. Their values are never read."""
+"""Calls that between them launch every tile of every kernel."""
 
 from functools import partial
 
@@ -14,17 +14,17 @@ HEADS = 12
 LONG = 512
 
 
-def attention(dtype, size, length, form, batch=2):
+def attention(dtype, size, length, form, batch=2, heads=HEADS):
     """Forms: "packed" as the encoder calls it, "padded" with a key mask, "bare" with neither a
     mask nor gates, and "gates" for inference and for gate gradients alone."""
-    gates = None if form == "bare" else torch.empty(batch, HEADS)
+    gates = None if form == "bare" else torch.empty(batch, heads)
     key_mask = torch.empty(batch, length, dtype=torch.bool) if form == "padded" else None
     if form in ("packed", "gates"):
         offsets = torch.empty(batch + 1, dtype=torch.int32)
-        qkv = torch.empty(batch * length, 3, HEADS, size, dtype=dtype).unbind(1)
+        qkv = torch.empty(batch * length, 3, heads, size, dtype=dtype).unbind(1)
     else:
         offsets = None
-        qkv = torch.empty(3, batch, HEADS, length, size, dtype=dtype).unbind(0)
+        qkv = torch.empty(3, batch, heads, length, size, dtype=dtype).unbind(0)
     call = AttentionCall(*qkv, gates, gates, key_mask, offsets, length, 0.125, True, True)
     out, saved = torch.empty_like(call.q), backend.allocate_saved(call)
     backend.forward(call, out, [] if form == "gates" else saved)
@@ -32,13 +32,13 @@ def attention(dtype, size, length, form, batch=2):
     backend.backward(call, saved, out, grads)
 
 
-def projections(dtype, size, rows=256, samples=2):
+def projections(dtype, size, rows=256, samples=2, bias=True):
     x = torch.empty(rows, HEADS * size, dtype=dtype)
     layout = torch.empty(samples + 1, dtype=torch.int32), torch.empty(rows, dtype=torch.int64)
     for method, blocks in (("forward_into_heads", 3 * HEADS), ("forward_from_heads", HEADS)):
         weight = x.new_empty(blocks * size, HEADS * size)
         heads = OpenHeads(torch.empty(samples, blocks, dtype=torch.bool), *layout, size)
-        dense = layers.Dense(weight, x.new_empty(len(weight)))
+        dense = layers.Dense(weight, x.new_empty(len(weight)) if bias else None)
         getattr(dense, method)(x, x.new_empty(rows, len(weight)), heads)
 
 
@@ -53,11 +53,20 @@ def rowwise(dtype, kinds, rows=256):
         activation.backward(wide, wide)
 
 
+def _odd_shapes():
+    """Unaligned rows, and a head count of 1, which Triton turns into a constant."""
+    for length in (16, LONG):
+        attention(torch.float16, 26, length, "packed", heads=1)
+    projections(torch.float16, 26, bias=False)
+
+
 def _workloads():
+    yield "float16-odd", _odd_shapes
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         name = str(dtype).removeprefix("torch.")
         for size in (32, 64, 128):
-            lengths = [tiles.tile for tiles in tiling_for(dtype, size).short] + [LONG]
+            tiling = tiling_for(torch.empty(size, dtype=dtype))
+            lengths = [tiles.tile for tiles in tiling.short] + [LONG]
             forms = ["packed"]
             if dtype == torch.bfloat16 and size > 32:
                 forms += ["padded", "bare", "gates"] if size == 64 else ["padded"]
@@ -80,7 +89,11 @@ def _layers_sweep():
         rowwise(torch.bfloat16, ["gelu"], samples)
 
 
-WORKLOADS = dict(_workloads())
+def workloads():
+    """By name, for the card that CPU tensors stand in for."""
+    return dict(_workloads())
+
+
 # Too many launches to compile: only their distinct specialisations are counted.
 SWEEPS = {
     "packed-sweep": partial(_attention_sweep, "packed"),

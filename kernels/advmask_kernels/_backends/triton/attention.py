@@ -27,7 +27,7 @@ def _rows(q: Tensor) -> int:
 def allocate_saved(call: AttentionCall) -> list[Tensor]:
     """For long samples, the ungated heads and log₂ of the softmax divisors."""
     q = call.q
-    if short_tiles(tiling_for(q.dtype, q.shape[-1]), call.max_seqlen):
+    if short_tiles(tiling_for(q), call.max_seqlen):
         return []
     return [q.new_empty(q.shape), q.new_empty((call.heads, _rows(q)), dtype=torch.float32)]
 
@@ -50,7 +50,7 @@ class _Launcher:
             self.queries = self.keys = min(call.max_seqlen, rows)
         self._all_heads = call.batch * call.heads
         self.is_empty = self._all_heads * self.queries * self.keys == 0
-        self.tiling = tiling_for(call.q.dtype, self._size)
+        self.tiling = tiling_for(call.q)
         self.short = short_tiles(self.tiling, call.max_seqlen)
         problem = Problem(
             call.gates,
@@ -96,12 +96,12 @@ def backward(call: AttentionCall, saved: list[Tensor], grad_out: Tensor, grads: 
         launcher.run(short_backward, launcher.short, 1, upstream, grad_q, *others)
     else:
         ungated, log_totals = saved
-        row_terms = log_totals.new_empty(log_totals.shape)
+        row_pairs = log_totals.new_empty((*log_totals.shape, 2))
         score_terms = None if grads.score_gates is None else log_totals.new_empty(log_totals.shape)
-        shared = (upstream, log_totals, row_terms, score_terms)
-        tiling, queries = launcher.tiling, launcher.queries
+        shared = (upstream, row_pairs, score_terms)
+        own = (_strided(ungated), log_totals, grad_q)
         launcher.run(
-            query_backward, tiling.query_backward, queries, *shared, _strided(ungated), grad_q
+            query_backward, launcher.tiling.query_backward, launcher.queries, *shared, *own
         )
         keys = 1 if grad_k is None else launcher.keys
-        launcher.run(key_backward, tiling.key_backward, keys, *shared, *others)
+        launcher.run(key_backward, launcher.tiling.key_backward, keys, *shared, *others)

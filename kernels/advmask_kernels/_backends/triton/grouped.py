@@ -62,8 +62,9 @@ def group_rows(
         end = tl.load(offsets + sample + 1, counted, other=0)
         before += tl.sum(tl.minimum(end, first) - tl.minimum(start, first))
     row = first + tl.arange(0, tile)
-    owner = tl.load(sample_of_row + row, row < rows, other=0)
-    member = tl.load(is_open + owner * blocks + block, row < rows, other=0).to(tl.int32)
+    real = row < tl.minimum(rows, tl.load(offsets + samples))  # spare rows belong to no sample
+    owner = tl.load(sample_of_row + row, real, other=0)
+    member = tl.load(is_open + owner * blocks + block, real, other=0).to(tl.int32)
     place = before + tl.cumsum(member, 0) - 1
     tl.store(members + block.to(tl.int64) * rows + place, row, member != 0)
     if first + tile >= rows:

@@ -25,6 +25,12 @@ from .heads import (
 
 
 @triton.jit
+def _pair_pointers(row_pairs: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """A query's row term and log divisor lie side by side, so that one load fetches both."""
+    return row_pairs + at[:, None] * 2 + tl.arange(0, 2)[None, :]
+
+
+@triton.jit
 def _walk_keys(
     problem: Problem,
     head: Head,
@@ -70,10 +76,10 @@ def query_backward(
     k: Strided,
     v: Strided,
     grad_out: Strided,
-    log_totals: tl.tensor,
-    row_terms: tl.tensor,
+    row_pairs: tl.tensor,
     score_terms: "tl.tensor | None",
     ungated: Strided,
+    log_totals: tl.tensor,
     grad_q: "Strided | None",
     size: tl.constexpr,
     width: tl.constexpr,
@@ -98,9 +104,9 @@ def query_backward(
         at = head.statistics + positions
         upstream = load_rows(grad_out, head, positions, real)
         row_term = tl.sum(load_rows(ungated, head, positions, real).to(tl.float32) * upstream, 1)
+        log_total = tl.load(log_totals + at, real, other=0.0)
         if grad_q is not None or score_terms is not None:
             q_tile = load_rows(q, head, positions, real & walks)
-            log_total = tl.load(log_totals + at, real, other=0.0)
             if walks:
                 for_q, score_term = _walk_keys(
                     problem, head, q_tile, k, v, upstream, log_total, row_term, step
@@ -109,17 +115,20 @@ def query_backward(
                     store_rows(grad_q, head, positions, real, for_q * (head.gate * head.factor))
                 if score_terms is not None:
                     tl.store(score_terms + at, score_term, real)
-        tl.store(row_terms + at, row_term, real)
+        tl.store(_pair_pointers(row_pairs, at), tl.join(row_term, log_total), real[:, None])
     if grad_q is not None and not walks:
         store_rows(grad_q, head, positions, real, 0.0)
 
 
 @triton.jit
-def _sum_over_queries(terms: tl.tensor, head: Head, written: tl.tensor) -> tl.tensor:
+def _sum_over_queries(
+    terms: tl.tensor, stride: tl.constexpr, head: Head, written: tl.tensor
+) -> tl.tensor:
     sums = tl.zeros((512,), tl.float32)
     for first in range(0, tl.where(written, head.queries, 0), 512):
         positions = first + tl.arange(0, 512)
-        sums += tl.load(terms + head.statistics + positions, positions < head.queries, other=0.0)
+        at = (head.statistics + positions) * stride
+        sums += tl.load(terms + at, positions < head.queries, other=0.0)
     return tl.sum(sums)
 
 
@@ -133,8 +142,7 @@ def key_backward(
     k: Strided,
     v: Strided,
     grad_out: Strided,
-    log_totals: tl.tensor,
-    row_terms: tl.tensor,
+    row_pairs: tl.tensor,
     score_terms: "tl.tensor | None",
     grad_k: "Strided | None",
     grad_v: "Strided | None",
@@ -157,9 +165,9 @@ def key_backward(
     is_open = head.needed & (head.gate != 0)
     if first == 0:
         if grad_gates is not None:
-            tl.store(grad_gates + head.index, _sum_over_queries(row_terms, head, head.needed))
+            tl.store(grad_gates + head.index, _sum_over_queries(row_pairs, 2, head, head.needed))
         if grad_score_gates is not None:
-            total = _sum_over_queries(score_terms, head, is_open & head.scored)
+            total = _sum_over_queries(score_terms, 1, head, is_open & head.scored)
             tl.store(grad_score_gates + head.index, total * (head.gate * problem.scale))
     if grad_k is not None:
         clear_spare_rows(grad_k, problem, head, tiles, rows)
@@ -176,8 +184,8 @@ def key_backward(
                 real = positions < head.queries
                 q_tile = load_rows(q, head, positions, real & head.scored)
                 upstream = load_rows(grad_out, head, positions, real)
-                log_total = tl.load(log_totals + head.statistics + positions, real, other=0.0)
-                row_term = tl.load(row_terms + head.statistics + positions, real, other=0.0)
+                pairs = _pair_pointers(row_pairs, head.statistics + positions)
+                row_term, log_total = tl.split(tl.load(pairs, real[:, None], other=0.0))
                 scores = product(k_tile, tl.trans(q_tile))
                 weights = tl.exp2(scores * (head.factor * LOG2_E) - log_total[None, :])
                 for_v = product(weights, upstream, for_v)

@@ -10,6 +10,7 @@ from torch import Tensor
 # Read once, as Triton decides between compiler and interpreter when a kernel is defined.
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+CPU_STANDS_IN_FOR = (9, 0)  # the compute capability whose tiles CPU tensors get
 
 
 def describe() -> str:
@@ -34,6 +35,10 @@ def _unsupported_gpu(index: int) -> str | None:
     return f"{torch.cuda.get_device_name(index)} is not an NVIDIA GPU from Ampere (sm_80) on"
 
 
+def is_hopper(tensor: Tensor) -> bool:
+    return (_capability(tensor.get_device()) if tensor.is_cuda else CPU_STANDS_IN_FOR)[0] == 9
+
+
 def unsupported_tensor(name: str, tensor: Tensor) -> str | None:
     """Why no kernel here takes a tensor of this device and dtype."""
     if tensor.dtype not in DTYPES:
@@ -50,11 +55,12 @@ def unsupported_tensor(name: str, tensor: Tensor) -> str | None:
 def launch(kernel: Any, programs: int, beside: Tensor, *arguments: Any, **options: Any) -> None:
     """Runs on the device of `beside` and that device's current stream.
 
-    The grid is flat, since only its first dimension holds more than 65,535 programs.
+    The grid is flat, since only its first dimension holds more than 65,535 programs. Fused
+    multiply-adds are asked for, since they stop being the default in Triton 3.10.
     """
     if programs:
         with torch.cuda.device(beside.get_device()):  # -1, for the CPU, changes nothing
-            kernel[(programs,)](*arguments, **options)
+            kernel[(programs,)](*arguments, **options, enable_fp_fusion=True)
 
 
 # Triton's own versions of these two can also run in a kernel, which makes them slow to call.

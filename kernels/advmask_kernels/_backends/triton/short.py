@@ -45,7 +45,7 @@ def short_forward(
     width: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """One program a head, with no loop: every load is in flight before the first is used.
+    """One program a head, with no loop, and its loads in flight together.
 
     Programs are small, so many share a multiprocessor and hide each other's waits. Neighbours are
     the heads of one sample, which lie side by side in memory.
@@ -57,8 +57,9 @@ def short_forward(
     clear_spare_rows(out, problem, head, 1, rows)
     if head.needed:
         q_tile = load_rows(q, head, positions, real & head.scored)
-        k_tile = load_rows(k, head, positions, visible & head.scored)
         v_tile = load_rows(v, head, positions, visible)
+        # Last, because transposing it can take a barrier, which later loads would wait behind.
+        k_tile = load_rows(k, head, positions, visible & head.scored)
         weights, share = _softmax_terms(product(q_tile, tl.trans(k_tile)), head, visible)
         store_rows(out, head, positions, real, product(weights, v_tile) * (share * head.gate))
     else:
@@ -103,9 +104,9 @@ def short_backward(
     score_gate_sum = 0.0
     if head.needed:
         q_tile = load_rows(q, head, positions, real & head.scored)
+        upstream = load_rows(grad_out, head, positions, real)
         k_tile = load_rows(k, head, positions, visible & head.scored)
         v_tile = load_rows(v, head, positions, visible)
-        upstream = load_rows(grad_out, head, positions, real)
         scores = product(q_tile, tl.trans(k_tile))
         weights, share = _softmax_terms(scores, head, visible)
         weights *= share

@@ -1,12 +1,14 @@
-"""The tile tables of the attention kernels.
+"""The tile tables of the attention kernels, chosen by the compiler's register and memory counts.
 
-Every entry fits the 99 KB of shared memory of the smallest supported cards. There is no autotuning:
-it would stall the stream, and could pick tiles that round differently from run to run.
+There is no autotuning: it would stall the stream, and could pick tiles that round differently from
+run to run.
 """
 
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
+
+from .runtime import is_hopper
 
 LARGEST_HEAD = 128
 
@@ -16,6 +18,7 @@ class ShortTiles(NamedTuple):
 
     tile: int
     num_warps: int
+    maxnreg: int | None = None
 
 
 class LongTiles(NamedTuple):
@@ -25,6 +28,7 @@ class LongTiles(NamedTuple):
     step: int
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None
 
 
 class Tiling(NamedTuple):
@@ -34,18 +38,19 @@ class Tiling(NamedTuple):
     key_backward: LongTiles
 
 
-# A warp to every 16 rows keeps each softmax row within one warp. Hopper's wgmma starts at 64 rows.
+# A warp to every 16 rows, the height of one tensor-core product. Hopper's wgmma starts at 64.
 _UP_TO_64 = (ShortTiles(16, 1), ShortTiles(32, 2), ShortTiles(64, 4))
 # Without tensor cores, operands sit in registers, so tiles are smaller and have more threads.
-_FLOAT32_SHORT = (ShortTiles(16, 4), ShortTiles(32, 8))
+_FLOAT32 = Tiling((ShortTiles(16, 4), ShortTiles(32, 8)), *[LongTiles(32, 32, 8, 2)] * 3)
 
-# By bytes an element, and the largest head size served.
-TILINGS = {
+# By bytes an element, and the largest head size served. All fit 99 KB of shared memory, the least
+# that a supported card has.
+PORTABLE = {
     (2, 64): Tiling(
-        short=(*_UP_TO_64, ShortTiles(128, 8)),
+        short=_UP_TO_64,
         forward=LongTiles(128, 64, 4, 3),
         query_backward=LongTiles(64, 64, 4, 3),
-        key_backward=LongTiles(64, 64, 4, 3),
+        key_backward=LongTiles(64, 32, 4, 3),
     ),
     (2, LARGEST_HEAD): Tiling(
         short=_UP_TO_64,
@@ -53,23 +58,25 @@ TILINGS = {
         query_backward=LongTiles(64, 32, 4, 3),
         key_backward=LongTiles(64, 32, 4, 3),
     ),
-    (4, 64): Tiling(
-        short=_FLOAT32_SHORT,
-        forward=LongTiles(64, 32, 8, 2),
-        query_backward=LongTiles(64, 32, 8, 2),
-        key_backward=LongTiles(64, 32, 8, 2),
-    ),
-    (4, LARGEST_HEAD): Tiling(
-        short=_FLOAT32_SHORT,
-        forward=LongTiles(32, 32, 8, 2),
-        query_backward=LongTiles(32, 32, 8, 2),
-        key_backward=LongTiles(32, 32, 8, 2),
+    (4, 64): _FLOAT32,
+    (4, LARGEST_HEAD): _FLOAT32,
+}
+# wgmma reads its operands from shared memory, which leaves registers for a single tile of 128.
+# Caps of 168 and 128 registers let a multiprocessor hold three programs of 4 warps, or two of 8,
+# so that one's softmax overlaps another's products.
+HOPPER = PORTABLE | {
+    (2, 64): Tiling(
+        short=(*_UP_TO_64[:2], ShortTiles(64, 4, 168), ShortTiles(128, 8)),
+        forward=LongTiles(128, 64, 8, 3, 128),
+        query_backward=LongTiles(64, 64, 4, 3, 168),
+        key_backward=LongTiles(64, 64, 4, 3, 168),
     ),
 }
 
 
-def tiling_for(dtype: torch.dtype, size: int) -> Tiling:
-    return TILINGS[dtype.itemsize, 64 if size <= 64 else LARGEST_HEAD]
+def tiling_for(q: Tensor) -> Tiling:
+    table = HOPPER if is_hopper(q) else PORTABLE
+    return table[q.dtype.itemsize, 64 if q.shape[-1] <= 64 else LARGEST_HEAD]
 
 
 def short_tiles(tiling: Tiling, length: int) -> ShortTiles | None:

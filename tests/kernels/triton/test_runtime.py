@@ -1,0 +1,49 @@
+"""What the backend accepts, and what it says otherwise."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+import triton
+
+from advmask_kernels import gated_attention
+from advmask_kernels._backends import triton as backend
+from advmask_kernels._backends.triton import runtime
+
+
+@pytest.mark.parametrize(
+    ("interpreted", "dtype", "size", "reason"),
+    [
+        (True, torch.bfloat16, 32, "interpreter"),
+        (True, torch.float64, 32, "torch.float64"),
+        (True, torch.float32, 129, "head size of 129"),
+        (False, torch.float32, 32, "q is on cpu"),
+    ],
+)
+def test_refusals_give_their_reason(monkeypatch, interpreted, dtype, size, reason):
+    monkeypatch.setattr(runtime, "INTERPRETED", interpreted)
+    q = torch.ones(1, 1, 2, size, dtype=dtype)
+    with pytest.raises(ValueError, match=reason):
+        gated_attention(q, q, q, backend="triton")
+
+
+@pytest.mark.parametrize(
+    ("capability", "said"), [(None, "no GPU"), ((7, 5), "Card is not an"), ((9, 0), "; Card")]
+)
+def test_description_names_the_card(monkeypatch, capability, said):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Card")
+    monkeypatch.setattr(runtime, "_capability", lambda index: capability)
+    assert said in backend.describe()
+    assert ("is not an" in backend.describe()) == (capability == (7, 5))
+
+
+def test_import_says_how_to_get_triton(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    with pytest.raises(ImportError, match=r"too old.*pip install"):
+        importlib.reload(backend)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ImportError, match=r"did not load.*pip install"):
+        importlib.reload(backend)
