@@ -71,7 +71,7 @@ Plan<Pass> plan(const Pass& pass) {
 }
 
 template <class Pass>
-void launch_pass(Pass pass, int device, void* stream) {
+void launch_pass(const Pass& pass, int device, void* stream) {
   const Attention& call = pass.call;
   const int tokens = call.queries > call.keys ? call.queries : call.keys;
   if (tokens > kLongest) throw std::runtime_error("a sample is longer than the kernels take");
@@ -87,11 +87,12 @@ void launch_pass(Pass pass, int device, void* stream) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
           "reserve shared memory");
   }
-  const dim3 grid(static_cast<unsigned>(blocks)), block(kWarp * tiles_for(tokens ? tokens : 1));
-  void* arguments[] = {&pass};
-  check(cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes,
-                         static_cast<cudaStream_t>(stream)),
-        "launch the attention kernel");
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kWarp * tiles_for(tokens ? tokens : 1));
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, pass), "launch the attention kernel");
 }
 
 }  // namespace

@@ -50,6 +50,12 @@ constexpr cudaError_t cudaSuccess = nullptr;
 enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrMaxSharedMemoryPerBlockOptin };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  std::size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
 inline const char* cudaGetErrorString(cudaError_t status) { return status; }
 extern "C" cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
@@ -57,7 +63,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device)
 
 namespace shim {
 cudaError_t allow_shared_memory(const void* kernel, int bytes);
-cudaError_t check_launch(const void* kernel, dim3 grid, dim3 block, int bytes, cudaStream_t stream);
+cudaError_t check_launch(const void* kernel, const cudaLaunchConfig_t& config);
 }  // namespace shim
 
 template <class Pass>
@@ -66,11 +72,11 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Pass), cudaFuncAttribute, int by
 }
 
 template <class Pass>
-cudaError_t cudaLaunchKernel(void (*kernel)(Pass), dim3 grid, dim3 block, void** arguments,
-                             int bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Pass), Pass pass) {
   const void* const name = reinterpret_cast<const void*>(kernel);
-  if (cudaError_t error = shim::check_launch(name, grid, block, bytes, stream)) return error;
-  auto body = [&] { kernel(*static_cast<Pass*>(arguments[0])); };
-  shim::run_grid([](void* f) { (*static_cast<decltype(body)*>(f))(); }, &body, grid, block, bytes);
+  if (cudaError_t error = shim::check_launch(name, *config)) return error;
+  auto body = [&] { kernel(pass); };
+  shim::run_grid([](void* f) { (*static_cast<decltype(body)*>(f))(); }, &body, config->gridDim,
+                 config->blockDim, config->dynamicSmemBytes);
   return cudaSuccess;
 }

@@ -44,12 +44,12 @@ cudaError_t shim::allow_shared_memory(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
-cudaError_t shim::check_launch(const void* kernel, dim3 grid, dim3 block, int bytes,
-                               cudaStream_t stream) {
+cudaError_t shim::check_launch(const void* kernel, const cudaLaunchConfig_t& config) {
+  const auto [grid, block, bytes, stream] = config;
   Device& device = devices[current];
   if (device.major < 8) return "no kernel image is available";
   if (reinterpret_cast<std::intptr_t>(stream) != kFirstStream + current) return "invalid stream";
   if (grid.x == 0 || grid.x >> 31 || block.x == 0) return "invalid configuration";
-  const int allowed = device.allowed_shared_bytes.emplace(kernel, 48 * 1024).first->second;
+  const std::size_t allowed = device.allowed_shared_bytes.emplace(kernel, 48 * 1024).first->second;
   return bytes > allowed ? "too much shared memory" : cudaSuccess;
 }
