@@ -5,9 +5,12 @@ import pytest
 import torch
 
 from tests.kernels.targets import TARGETS
+from tests.kernels.triton.interpreter_speed import patch_once_a_launch
 
 if importlib.util.find_spec("triton") is None:
     collect_ignore_glob = ["test_*.py"]
+else:
+    patch_once_a_launch()
 
 
 @pytest.fixture(params=[target for target in TARGETS if target.backend == "triton"], ids=str)

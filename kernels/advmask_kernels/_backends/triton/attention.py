@@ -59,8 +59,8 @@ class _Launcher:
             call.cu_seqlens,
             call.heads,
             float(call.scale),
-            exact and call.exact_gates,
-            exact and call.exact_score_gates,
+            float(exact and call.exact_gates),
+            float(exact and call.exact_score_gates),
         )
         self._leading = (problem, self.queries, self.keys, rows, *map(_strided, call[:3]))
 

@@ -32,8 +32,9 @@ class Problem(NamedTuple):
     offsets: Any
     heads: int
     scale: float
-    exact_gates: bool
-    exact_score_gates: bool
+    # 0 or 1. An integer would be compiled in, and Triton 3.6's interpreter takes no bool.
+    exact_gates: float
+    exact_score_gates: float
 
 
 class Head(NamedTuple):
@@ -101,8 +102,8 @@ def locate(
         gate,
         score_gate * problem.scale,
         # Flags first: the interpreter takes a comparison of two floats for a float.
-        (problem.exact_gates | (gate != 0)) & (keys > 0),
-        problem.exact_score_gates | (score_gate != 0),
+        ((problem.exact_gates != 0) | (gate != 0)) & (keys > 0),
+        (problem.exact_score_gates != 0) | (score_gate != 0),
         columns,
         columns < size,
     )
