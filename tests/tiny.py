@@ -1,6 +1,7 @@
 """Tiny random classifiers, and the method done plainly on stock transformers."""
 
 import contextlib
+import functools
 import random
 import string
 
@@ -78,6 +79,27 @@ def undecided(**options):
     model, words = stock(**options)
     model.classifier.bias -= stock_logits(model, words, reviews(30)[0]).mean(0)
     return model, words
+
+
+@functools.cache
+def trained():
+    """A model that has learned `reviews`."""
+    torch.manual_seed(0)
+    names = {"id2label": {0: "negative", 1: "positive"}}
+    model = transformers.AutoModelForSequenceClassification.from_config(config(labels=2, **names))
+    words, (texts, labels) = tokenizer(), reviews(64, seed=99)
+    batch = words(texts, padding=True, return_tensors="pt")
+    adam = torch.optim.Adam(model.eval().parameters(), lr=2e-3)
+    for _ in range(60):
+        adam.zero_grad()
+        model(**batch, labels=torch.tensor(labels)).loss.backward()
+        adam.step()
+    return model.requires_grad_(False), words
+
+
+def misspelt(text):
+    """A review with its adjective cut short."""
+    return " ".join(word[:-1] if word in GOOD + BAD else word for word in text.split())
 
 
 @contextlib.contextmanager

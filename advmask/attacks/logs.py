@@ -17,7 +17,8 @@ from .textattack_logs import csv_log_records, is_csv_log, is_text_log, text_log_
 
 def _read(source: str, options: ReadOptions) -> Table:
     def is_header(names: list[str]) -> bool:
-        return bool(prefixed_text_columns(names, "perturbed") or find_text_columns(names, options))
+        usual = any(prefixed_text_columns(names, prefix) for prefix in ("perturbed", ""))
+        return usual or bool(find_text_columns(names, options))
 
     return read_table(source, options, is_header)
 
@@ -35,7 +36,9 @@ def _records(source: str, table: Table, options: ReadOptions) -> list[AttackReco
         return text_log_records(source, table)
     original = prefixed_text_columns(table.columns, "original")
     perturbed = prefixed_text_columns(table.columns, "perturbed")
-    perturbed = perturbed or text_columns(source, table.columns, options)
+    # The flags may have been meant for the file of authentic texts.
+    perturbed = perturbed or find_text_columns(table.columns, options)
+    perturbed = perturbed or text_columns(source, table.columns, ReadOptions())
     texts = [text_of(row, perturbed) for row in table.rows]
     records = []
     for index in usable_rows(source, table.rows, texts):
@@ -57,7 +60,7 @@ def read_attack_log(path: str | os.PathLike[str], *, encoding: str = "utf-8") ->
     table = _read(source, options)
     if not is_text_log(table) and not prefixed_text_columns(table.columns, "original"):
         raise AdvmaskError(
-            f"{source} is not an attack log: it has neither an original_text column nor TextAttack's "
-            "'Result' lines"
+            f"{source} is not an attack log: it has neither an original_text column nor "
+            "TextAttack's 'Result' lines"
         )
     return _records(source, table, options)

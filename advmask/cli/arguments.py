@@ -130,7 +130,7 @@ def add_attacking(parser: ArgumentParser, tries: int | None) -> None:
         type=positive,
         default=tries,
         metavar="N",
-        help=f"a text gets random attacks until one works, N at most; default: {tries or 'run all'}",
+        help=f"random attacks on a text until one works, N at most; default: {tries or 'run all'}",
     )
     for flag, kind, metavar, text in (
         ("max_queries", positive, "N", "for one attack on one text"),

@@ -42,9 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def _print_report(report: dict[str, Any]) -> None:
     part = "test" if "detector" in report["test"] else "validation"
     figures = report[part]
-    print(
-        f"On {figures['authentic']} authentic and {figures['adversarial']} adversarial {part} texts:"
-    )
+    print("{authentic} authentic and {adversarial} adversarial {} texts:".format(part, **figures))
     rows = [{"": name.replace("_", "-"), **figures[name]} for name in ("detector", "max_softmax")]
     write_aligned(sys.stdout, list(rows[0]), rows)
     if part == "validation":

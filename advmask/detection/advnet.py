@@ -59,7 +59,7 @@ def train(
     std = features.std(0, correction=0)
     net.mean, net.std = features.mean(0), std.where(std > 1e-6, 1)
     weights, validation_weights = _balancing_weights(labels), _balancing_weights(validation[1])
-    optimizer = torch.optim.Adam(net.parameters(), lr=1e-3)
+    optimizer = torch.optim.Adam(net.parameters(), lr=1e-3, fused=True)
     least, best_epoch, best = torch.inf, 0, copy.deepcopy(net.state_dict())
     for epoch in range(_MOST_EPOCHS):
         net.train()

@@ -51,8 +51,8 @@ def split_by_source(examples: list[Example], shares: list[float], seed: int) -> 
     if (held[wanted[:, 0] > 0] == 0).any():
         authentic, adversarial = held.sum(0).astype(int)
         raise AdvmaskError(
-            f"{authentic} authentic and {adversarial} adversarial texts, from {len(order)} sources, "
-            "are too few to split; a useful detector takes a few hundred of each"
+            f"{authentic} authentic and {adversarial} adversarial texts, from {len(order)} "
+            "sources, are too few to split; a useful detector takes a few hundred of each"
         )
     return [part_of[groups] == part for part in range(len(shares))]
 
@@ -60,7 +60,7 @@ def split_by_source(examples: list[Example], shares: list[float], seed: int) -> 
 def split_shares(validation: float, test: float) -> list[float]:
     if not (validation > 0 and test >= 0 and validation + test < 1):
         raise AdvmaskError(
-            f"the validation share ({validation}) must be above 0, the test share ({test}) at least "
-            "0, and their sum under 1"
+            f"the validation share ({validation}) must be above 0, the test share ({test}) at "
+            "least 0, and their sum under 1"
         )
     return [1 - validation - test, validation, test]

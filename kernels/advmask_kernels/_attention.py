@@ -77,7 +77,7 @@ def gated_attention_varlen(
 def _autocast(x: Tensor) -> Tensor:
     """Casts as autocast does for scaled_dot_product_attention."""
     castable = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-    if castable and torch.is_autocast_enabled(x.device.type):
+    if castable and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 

@@ -1,4 +1,4 @@
-"""The formula, one sample at a time and sharing no code with the package, and a check against it."""
+"""The formula, a sample at a time and sharing no code with the package, and a check against it."""
 
 from itertools import accumulate, pairwise
 

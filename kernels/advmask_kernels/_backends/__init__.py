@@ -2,9 +2,8 @@
 
 import functools
 import importlib
+import sys
 from typing import NamedTuple, cast
-
-import torch
 
 from .contract import AttentionCall, Backend
 
@@ -19,34 +18,34 @@ class BackendStatus(NamedTuple):
 
 
 @functools.cache
-def _import(name: str) -> Backend | str:
+def _import(name: str) -> str | None:
     try:
-        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+        importlib.import_module(f"{__name__}.{name}")
     except ImportError as error:
         return str(error)
+    return None
+
+
+def why_missing(name: str) -> str | None:
+    return _import(name)
+
+
+# What torch.compiler.assume_constant_result does, less its slow import of the compiler and Triton.
+why_missing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def load(name: str) -> Backend:
-    backend = _import(name)
-    if isinstance(backend, str):
-        raise RuntimeError(f"backend {name!r} is not available: {backend}")
-    return backend
+    if reason := why_missing(name):
+        raise RuntimeError(f"backend {name!r} is not available: {reason}")
+    return cast(Backend, sys.modules[f"{__name__}.{name}"])
 
 
 def backend_status() -> dict[str, BackendStatus]:
     """Whether each backend loaded, with what it runs on or the reason that it did not."""
-    found = {name: _import(name) for name in NAMES}
     return {
-        name: BackendStatus(False, backend)
-        if isinstance(backend, str)
-        else BackendStatus(True, backend.describe())
-        for name, backend in found.items()
+        name: BackendStatus(not why_missing(name), why_missing(name) or load(name).describe())
+        for name in NAMES
     }
-
-
-@torch.compiler.assume_constant_result
-def loads(name: str) -> bool:
-    return not isinstance(_import(name), str)
 
 
 def check_name(requested: str) -> None:
@@ -59,7 +58,7 @@ def choose(requested: str, call: AttentionCall) -> str:
     check_name(requested)
     if requested == "auto":
         for name in _PREFERRED.get(call.q.device.type, ()):
-            if loads(name) and load(name).unsupported(call) is None:
+            if not why_missing(name) and load(name).unsupported(call) is None:
                 return name
         return "reference"
     if reason := load(requested).unsupported(call):

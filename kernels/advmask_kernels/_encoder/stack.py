@@ -21,13 +21,13 @@ _POOLER_ACTIVATIONS = {
 }
 
 
-def _layer_parts(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+def layer_parts(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The `layers` module that goes with an attention backend. CUDA uses Triton's."""
     if device.type == "cuda" or backend == "triton":
         name, fits = "triton", dtype != torch.float64
     else:
         name, fits = "cpu", device.type == "cpu" and dtype == torch.float32
-    if backend == "reference" or not fits or not _backends.loads(name):
+    if backend == "reference" or not fits or _backends.why_missing(name):
         name = "reference"
     return importlib.import_module(f"{_backends.__name__}.{name}.layers")
 
@@ -39,7 +39,7 @@ class GatedEncoder:
         self, weights: EncoderWeights, device: torch.device, dtype: torch.dtype, backend: str
     ) -> None:
         _backends.check_name(backend)
-        parts = _layer_parts(backend, device, dtype)
+        parts = layer_parts(backend, device, dtype)
         self.heads, self.device, self.dtype = weights.heads, device, dtype
         self.wide = torch.promote_types(dtype, torch.float32)  # of gates, logits and the head
         self.layers: list[Layer] = []

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+SOURCES := pyproject.toml constraints.txt setup.py CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: demo test test-exhaustive test-textattack lint bench gpu-check bundled
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -q
+
+test-exhaustive: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m exhaustive
+
+# TextAttack needs transformers 4.57, so this also runs the model tests on that version.
+test-textattack: .venv-textattack/installed
+	REQUIRE_TEXTATTACK=1 .venv-textattack/bin/python -m pytest -q \
+		tests/textattack tests/models tests/masks/test_optimize.py tests/test_real_model.py
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	mkdir -p work
+	$(BIN)/python -m pytest -q benchmarks --benchmark-json work/benchmark.json $(ARGS)
+	$(BIN)/python -m benchmarks.report work/benchmark.json --output work/report
+
+# Installs nothing: it uses the packages that $(PYTHON) already has.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# SST2_DEV is the SST-2 development set, with its labels.
+PROFILE ?= paper
+OUTPUT ?= advmask/bundled/distilbert-sst2
+bundled: .venv/installed
+	$(BIN)/advmask fit --model distilbert/distilbert-base-uncased-finetuned-sst-2-english \
+		--data $(or $(SST2_DEV),$(error set SST2_DEV)) --output $(OUTPUT) --profile $(PROFILE) \
+		--attacks char-substitute,char-delete,char-insert,char-swap,word-delete,word-swap \
+		--test-share 0 --validation-share 0.2 --work work/sst2
+
+.venv/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: $(SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	touch .venv/installed $@
+
+.venv-textattack/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv-textattack
+	CMAKE_ARGS=-DADVMASK_CUDA=OFF .venv-textattack/bin/python $(INSTALL) \
+		--editable '.[textattack]' pytest
+	touch $@

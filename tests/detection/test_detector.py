@@ -1,0 +1,128 @@
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from advmask import AdvmaskError, Detector, GatedClassifier
+from tests import tiny
+
+FRESH = tiny.reviews(40, seed=7)[0]
+
+
+def test_it_tells_fresh_texts_apart(detector):
+    assert detector.predict(FRESH).mean() < 0.2
+    assert detector.predict(map(tiny.misspelt, FRESH)).mean() > 0.8
+    assert detector.report["test"]["detector"]["auroc"] > 0.9
+    sizes = [detector.report[part]["authentic"] for part in ("training", "validation", "test")]
+    assert sizes == pytest.approx([65, 15, 20], abs=2)
+
+
+def test_a_score_does_not_depend_on_the_batch(detector):
+    alone = [detector.score([text])[0] for text in tiny.TEXTS]
+    np.testing.assert_allclose(detector.score(tiny.TEXTS), alone, atol=1e-3)
+    assert detector.score([]).shape == (0,)
+
+
+def test_fitting_repeats_and_leaves_the_random_state_alone(model):
+    texts, before = tiny.reviews(12)[0], torch.get_rng_state()
+    first = Detector.fit(model, texts, [tiny.misspelt(text) for text in texts], "thesis")
+    assert torch.equal(torch.get_rng_state(), before)
+    with torch.inference_mode():
+        second = Detector.fit(model, texts, [tiny.misspelt(text) for text in texts], "thesis")
+    assert np.array_equal(first.score(FRESH[:4]), second.score(FRESH[:4]))
+
+
+def test_calibration(detector):
+    detector = copy.copy(detector)
+    assert detector.calibrate(FRESH[:39], false_positive_rate=0.1) == detector.threshold
+    assert detector.predict(FRESH[:39]).sum() == 3  # the 36th of 39 leaves 4 of 40 gaps above it
+    with pytest.raises(AdvmaskError, match="at least 99 authentic"):
+        detector.calibrate(FRESH, 0.01)
+
+
+def test_odd_and_bad_texts_each_get_a_record(detector):
+    odd = ["", " ", "!!!", "thanks", ">>>>>>>> bad film", "good " * 600, "go\u200bod", "g\u043eod"]
+    bad = [None, 7, "\ud800", ("a", "b", "c"), "x" * 1_000_001]
+    records = detector.detect([*bad, *odd])
+    assert all(record.error and record.score is None for record in records[:5])
+    assert all(not record.error and 0 <= record.score <= 1 for record in records[5:])
+    assert [record.truncated for record in records[5:]] == [text == odd[5] for text in odd]
+    assert [record.odd_characters for record in records[-3:]] == [
+        None,
+        "hidden U+200B ZERO WIDTH SPACE",
+        "look-alike U+043E CYRILLIC SMALL LETTER O",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("authentic", "adversarial", "message"),
+    [([], ["a"], "no authentic"), (["a"], [], "no adversarial"), (["a", "b"], ["c"], "too few")],
+)
+def test_too_little_data(model, authentic, adversarial, message):
+    with pytest.raises(AdvmaskError, match=message):
+        Detector.fit(model, authentic, adversarial)
+
+
+@pytest.fixture
+def saved(detector, tmp_path):
+    detector.save(tmp_path / "detector")
+    return tmp_path / "detector"
+
+
+def test_saving_and_loading(detector, saved):
+    loaded = Detector.load(saved)
+    assert sorted(path.suffix for path in saved.iterdir()) == [".json", ".safetensors"]
+    assert loaded.detect(tiny.TEXTS) == detector.detect(tiny.TEXTS)
+    assert (loaded.report, loaded.profile) == (detector.report, detector.profile)
+
+
+def test_a_stopped_save_leaves_the_earlier_detector(detector, saved, monkeypatch):
+    changed = Detector.load(saved)
+    changed._judge.advnet.mean += 1
+    (saved / "notes.txt").write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_text", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            changed.save(saved)
+    assert Detector.load(saved).score(FRESH[:1]) == detector.score(FRESH[:1])
+    changed.save(saved)
+    assert Detector.load(saved).score(FRESH[:1]) == changed.score(FRESH[:1])
+    assert len(list(saved.iterdir())) == 3
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:-1] + b"\xff"])
+def test_damaged_files(saved, pattern, damage):
+    path = next(saved.glob(pattern))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(AdvmaskError, match="is damaged"):
+        Detector.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.update(format_version=99), "format version 99"),
+        (lambda s: s.update(threshold=float("nan")), "damaged .threshold is nan"),
+        (lambda s: s.update(weights_sha256="../../x"), "damaged"),
+        (lambda s: s["profile"]["masks"].pop("site"), "lacks 'site'"),
+        (lambda s: s["profile"].update(features=["F1"]), "damaged"),
+        (lambda s: s["classifier"].update(max_length="long"), "damaged .max_length"),
+    ],
+)
+def test_damaged_settings(saved, change, message):
+    settings = json.loads((saved / "detector.json").read_text())
+    change(settings)
+    (saved / "detector.json").write_text(json.dumps(settings))
+    with pytest.raises(AdvmaskError, match=message):
+        Detector.load(saved)
+
+
+def test_another_classifier_or_no_detector(saved):
+    with pytest.raises(AdvmaskError, match="belongs to another classifier"):
+        Detector.load(saved, GatedClassifier(*tiny.stock(labels=2)))
+    with pytest.raises(AdvmaskError, match=r"no detector\.json"):
+        Detector.load(saved / "nothing")

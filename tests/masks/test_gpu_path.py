@@ -1,0 +1,100 @@
+"""The method as a GPU runs it: Triton kernels, half precision and a replayed step."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from advmask import GatedClassifier, MaskConfig, optimize_masks
+from advmask.masks.descent import descend
+from advmask.masks.replay import Bucket, ReplayedDescent
+from advmask_kernels import backend_status
+from tests import tiny
+from tests.tiny import TEXTS
+
+HAS_GPU = torch.cuda.is_available()
+HALVES = [torch.float16, *[torch.bfloat16] * HAS_GPU]
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "site"),
+    [
+        ("triton", torch.float32, "output"),
+        *(("triton", dtype, "score") for dtype in HALVES),
+        *(("cuda", dtype, "output") for dtype in HALVES if HAS_GPU),
+    ],
+    ids=str,
+)
+def test_a_whole_optimisation(backend, dtype, site):
+    if not backend_status()[backend].loaded:
+        pytest.skip(backend_status()[backend].detail)
+    stock, config, texts = tiny.stock(), MaskConfig(site), TEXTS if HAS_GPU else TEXTS[:2]
+    device = "cuda" if HAS_GPU else "cpu"
+    model = GatedClassifier(*stock, device=device, dtype=dtype, backend=backend)
+    expected = optimize_masks(GatedClassifier(*stock), texts, config)
+    if HAS_GPU:  # records the graph on other data, so that the next call replays it
+        optimize_masks(model, texts[::-1], config)
+    masks = optimize_masks(model, texts, config)
+    assert masks.p.dtype == torch.float32
+    assert torch.equal(masks.target.cpu(), expected.target)
+    errors = (masks.p.cpu() - expected.p).abs()
+    if dtype == torch.float32:
+        assert errors.max() < 1e-4
+        assert torch.equal(masks.active.cpu(), expected.active)
+    else:  # p moves by about 0.15; a gradient near 0 may change its sign in half precision
+        assert errors.isfinite().all()
+        assert errors.quantile(0.8) < 2 * torch.finfo(dtype).eps
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph: the same operators on the same memory, and no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        reads = ("_local_scalar_dense", "nonzero", "lift_fresh", "masked_select")
+        assert not any(name in str(operator) for name in reads), f"{operator} involves the host"
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for operator, args, kwargs, recorded in self.calls:
+            if operator.is_view:
+                continue
+            fresh = operator(*args, **kwargs)
+            pairs = zip(
+                *(x if isinstance(x, tuple) else [x] for x in (recorded, fresh)), strict=True
+            )
+            for old, new in pairs:
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+@pytest.mark.parametrize("site", ["output", "score"])
+def test_a_recorded_step_serves_every_batch_of_its_bucket(site):
+    model, recordings = GatedClassifier(*tiny.stock(), backend="reference"), []
+
+    def record(step):
+        with Recording() as recording:
+            step()
+        recordings.append(recording)
+        return torch.no_grad()(recording.replay)
+
+    replayed, config = ReplayedDescent(record), MaskConfig(site)
+    for count, seed in ((5, 0), (6, 1), (2, 2), (5, 3)):
+        batch = model._tokenize(tiny.reviews(count, seed)[0])
+        run, target = model._start(batch), torch.randint(3, (count,))
+        p = replayed(run, [len(tokens.ids) for tokens in batch], target, config)
+        torch.testing.assert_close(p, descend(run, target, config), atol=1e-4, rtol=0)
+    assert len(recordings) == 2
+
+
+@pytest.mark.parametrize("lengths", [[1], [512], [16] * 64, [17] * 1999, [200, 3, 3]])
+def test_buckets_hold_their_batch_with_little_waste(lengths):
+    bucket = Bucket.holding(lengths)
+    used = sum(lengths) + bucket.samples - len(lengths)
+    assert len(lengths) <= bucket.samples <= 1.5 * len(lengths)
+    assert used <= bucket.rows <= 1.07 * used + 64
+    assert bucket.longest >= max(lengths)
