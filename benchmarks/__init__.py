@@ -1,0 +1,1 @@
+"""Speed and detection benchmarks. docs/performance.md says how to run them."""

@@ -1,0 +1,73 @@
+"""Options, and the one way that work is timed."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+
+from benchmarks import machine
+
+_STARTED = time.monotonic()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.addoption(
+        "--size",
+        choices=("full", "short", "rehearsal"),
+        default="full",
+        help="short: the sizes with targets; rehearsal: tiny ones, to try the code",
+    )
+    parser.addoption("--seconds", type=float, help="skip what has not started by then")
+    parser.addoption("--model", help="a BERT model's name; default: BERT-Base with random weights")
+    parser.addoption("--texts", help="a file of texts; default: random words at SST-2's lengths")
+
+
+def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
+    machine_info["advmask"] = machine.describe()
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    limit = item.config.getoption("seconds")
+    if limit and time.monotonic() - _STARTED > limit:
+        pytest.skip("out of time")
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> str:
+    return str(pytestconfig.getoption("device"))
+
+
+@pytest.fixture
+def measure(benchmark: Any, device: str, pytestconfig: pytest.Config) -> Callable[..., None]:
+    def run(
+        work: Callable[[], object],
+        dtype: torch.dtype,
+        flops: float,
+        warm: bool = True,
+        /,
+        **labels: Any,
+    ) -> None:
+        """Rounds of about 20 ms or one call, for about a second. `warm=False` is for work that
+        takes many seconds and whose code has run already: it is timed once."""
+        calls, rounds = 1, 1
+        if warm:
+            machine.finished(work, device)
+            once = machine.seconds(work, device)
+            calls = max(1, round(0.02 / once))
+            budget = 1 if pytestconfig.getoption("size") == "full" or device == "cpu" else 0.1
+            rounds = max(3, round(budget / (calls * once)))
+        shared = (f"{name}={value}" for name, value in labels.items() if name != "implementation")
+        benchmark.group = ", ".join([*shared, str(dtype)])
+        benchmark.extra_info.update(
+            labels,
+            dtype=str(dtype).removeprefix("torch."),
+            calls_per_round=calls,
+            flops=flops,
+            ceiling_gflops=machine.gemm_gflops(device, dtype),
+        )
+        benchmark.pedantic(machine.finished, (work, device, calls), rounds=rounds)
+
+    return run
