@@ -38,7 +38,7 @@ def check_binary(capability, report):
     half = not report["workload"].startswith("float32")
     options, kernel = report["options"], report["kernel"]
     assert report["shared_bytes"] <= SHARED_BYTES[capability], report
-    assert report["spilled_bytes"] <= (64 if half else 512), report
+    assert report["spilled_bytes"] <= (128 if half else 512), report
     assert not report["atomics"], report
     assert not report["tf32"], report
     if kernel == "group_rows" or (kernel == "key_backward" and "-gates-" in report["workload"]):

@@ -10,6 +10,7 @@ import triton
 from advmask_kernels import gated_attention
 from advmask_kernels._backends import triton as backend
 from advmask_kernels._backends.triton import runtime
+from tests.kernels.oracle import differentiate, padded_case
 
 
 @pytest.mark.parametrize(
@@ -47,3 +48,16 @@ def test_import_says_how_to_get_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ImportError, match=r"did not load.*pip install"):
         importlib.reload(backend)
+
+
+def test_compiled_calls_cross_from_single_tiles_to_long_kernels(target):
+    def attend(case):
+        return gated_attention(**case, backend="triton")
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    for keys in (5, 130):
+        case = padded_case(target, batch=1, queries=3, keys=keys)
+        upstream = torch.randn_like(case["q"])
+        results = [differentiate(function, case, upstream) for function in (compiled, attend)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -170,6 +170,22 @@ def key_extent(problem: Problem, head: Head, step: tl.constexpr) -> tuple[tl.ten
 
 
 @triton.jit
+def load_keys(
+    problem: Problem,
+    head: Head,
+    k: Strided,
+    v: Strided,
+    first: tl.tensor,
+    step: tl.constexpr,
+    masked: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of K and V, and which keys are visible: unless `masked`, a constant, all."""
+    positions = first + tl.arange(0, step)
+    visible = visible_keys(problem, head, positions) if masked else tl.full((1,), 1, tl.int1)
+    return load_rows(k, head, positions, visible), load_rows(v, head, positions, visible), visible
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, start: "tl.tensor | None" = None) -> tl.tensor:
     """start + a b, summed in float32. `a` is rounded to the dtype of `b`, and never to TF32."""
     return tl.dot(a.to(b.dtype), b, start, input_precision="ieee")

@@ -16,6 +16,7 @@ from .heads import (
     attention_kernel,
     clear_spare_rows,
     key_extent,
+    load_keys,
     load_rows,
     locate,
     product,
@@ -50,12 +51,7 @@ def _walk_keys(
         for first in tl.range(
             clear if masked else 0, end if masked else clear, step, num_stages=1 if masked else None
         ):
-            positions = first + tl.arange(0, step)
-            visible = (
-                visible_keys(problem, head, positions) if masked else tl.full((1,), 1, tl.int1)
-            )
-            k_tile = load_rows(k, head, positions, visible)
-            v_tile = load_rows(v, head, positions, visible)
+            k_tile, v_tile, visible = load_keys(problem, head, k, v, first, step, masked)
             scores = product(q_tile, tl.trans(k_tile))
             grad_weights = product(upstream, tl.trans(v_tile))
             logits = scores * (head.factor * LOG2_E) - log_total[:, None]

@@ -13,6 +13,7 @@ from .heads import (
     attention_kernel,
     clear_spare_rows,
     key_extent,
+    load_keys,
     load_rows,
     locate,
     nonzero,
@@ -40,12 +41,7 @@ def _online_softmax(
         for first in tl.range(
             clear if masked else 0, end if masked else clear, step, num_stages=1 if masked else None
         ):
-            positions = first + tl.arange(0, step)
-            visible = (
-                visible_keys(problem, head, positions) if masked else tl.full((1,), 1, tl.int1)
-            )
-            k_tile = load_rows(k, head, positions, visible)
-            v_tile = load_rows(v, head, positions, visible)
+            k_tile, v_tile, visible = load_keys(problem, head, k, v, first, step, masked)
             scores = tl.where(visible[None, :], product(q_tile, tl.trans(k_tile)), HIDDEN)
             new_top = tl.maximum(top, tl.max(scores, 1) * factor)
             weights = tl.exp2(scores * factor - new_top[:, None])

@@ -55,7 +55,7 @@ PORTABLE = {
     (2, LARGEST_HEAD): Tiling(
         short=_UP_TO_64,
         forward=LongTiles(128, 64, 8, 2),
-        query_backward=LongTiles(64, 32, 4, 3),
+        query_backward=LongTiles(64, 32, 4, 2),
         key_backward=LongTiles(64, 32, 4, 3),
     ),
     (4, 64): _FLOAT32,
