@@ -1,7 +1,7 @@
 """Accuracy and AUROC of detectors and of max-softmax on a labelled file that none was fitted on.
 
-The first `--sources` shuffled rows are attacked. As many authentic texts as there are successes
-come from the other rows. Every threshold is the one that validation data gave.
+The first `--sources` shuffled rows are attacked, and the first `--count` successes kept. As many
+authentic texts come from the other rows. Thresholds are those that validation data gave.
 """
 
 import argparse
@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("detectors", nargs="+", type=Path, help="folders, for one classifier")
     parser.add_argument("--sources", type=int, default=660)
+    parser.add_argument("--count", type=int, default=320)
     parser.add_argument("--work", default="work/sst2")
     args = parser.parse_args()
     model, journal = Detector.load(args.detectors[0]).model, Journal(args.work)
@@ -62,12 +63,14 @@ def main() -> None:
 
     sources = right(order[: args.sources])
     records = attack(model, sources, _ATTACKS, tries=2, progress=True, work=args.work)
-    authentic = right(order[args.sources :][: len(records) * 5 // 4])[: len(records)]
+    successes, records = len(records), records[: args.count]
+    authentic = right(order[args.sources :][: successes * 5 // 4])[: len(records)]
     texts = authentic + [record.perturbed for record in records]
     kinds = np.array([""] * len(authentic) + [record.attack for record in records])
     results: dict[str, Any] = {
         "authentic": len(authentic),
         "sources": len(sources),
+        "successes": successes,
         "adversarial": {kind: int((kinds == kind).sum()) for kind in _ATTACKS},
     }
     for folder in args.detectors:

@@ -1,6 +1,6 @@
 """What an attack is given and what it leaves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import AdvmaskError
@@ -66,4 +66,4 @@ class AttackRecord:
     def from_json(cls, fields: dict[str, Any]) -> "AttackRecord":
         texts = {name: as_text(fields[name]) for name in ("original", "perturbed")}
         changes = tuple(Change(**change) for change in fields["changes"])
-        return cls(**fields | texts | {"changes": changes})
+        return replace(cls(**fields | texts), changes=changes)

@@ -4,6 +4,7 @@ import logging
 import re
 from typing import Any
 
+from ..data.columns import plain_name
 from ..data.corpus import label_name
 from ..data.table import Table
 from ..errors import AdvmaskError
@@ -12,11 +13,12 @@ from .records import AttackRecord
 
 log = logging.getLogger(__name__)
 
+_TEXT_COLUMNS = ("originaltext", "perturbedtext")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _CHANGED = re.compile(r"\[\[(?!\[)(.*?)\]\]", re.DOTALL)
 _FIELD = r"(?:\[\[\[\[|\x1b\[1m\x1b\[4m)[^\]\x1b]+(?:\]\]\]\]|\x1b\[0m\x1b\[0m): "
 _PAIR = re.compile(rf"{_FIELD}(.*?)(?:<SPLIT>|>>>>|\r?\n){_FIELD}(.*)", re.DOTALL)
-_RESULT = re.compile(r"^-{10,} Result \d+ -{10,}$", re.MULTILINE)
+_RESULT = re.compile(r"^-{10,} Result \d+ -{10,} *$", re.MULTILINE)
 _SUMMARY = re.compile(r"^Number of successful attacks:", re.MULTILINE)
 
 
@@ -36,9 +38,9 @@ def _text(logged: str, blank_line_splits: bool = False) -> Text:
 
 
 def is_csv_log(table: Table) -> bool:
-    columns = set(table.columns)
-    has_outcome = "result_type" in columns or {"original_output", "perturbed_output"} <= columns
-    return has_outcome and {"original_text", "perturbed_text"} <= columns
+    columns = set(map(plain_name, table.columns))
+    has_outcome = "resulttype" in columns or {"originaloutput", "perturbedoutput"} <= columns
+    return has_outcome and {*_TEXT_COLUMNS} <= columns
 
 
 def _number(cell: Any) -> int | None:
@@ -46,34 +48,42 @@ def _number(cell: Any) -> int | None:
     return int(name) if name and name.isdecimal() else None
 
 
+def _succeeded(source: str, cells: dict[str, Any]) -> bool:
+    if "resulttype" not in cells:
+        return label_name(cells["originaloutput"]) != label_name(cells["perturbedoutput"])
+    outcome = plain_name(str(cells["resulttype"]))
+    if outcome not in ("successful", "failed", "skipped", "maximized"):
+        raise AdvmaskError(
+            f"{source} has the result_type {cells['resulttype']!r}, not TextAttack's"
+        )
+    return outcome == "successful"
+
+
 def csv_log_records(source: str, table: Table) -> list[AttackRecord]:
-    names = "original_text", "perturbed_text"
-    whole = [row.cells for row in table.rows if not row.error and None not in row.cells.values()]
-    if len(whole) < len(table.rows):
-        log.warning("Rows of %s skipped as incomplete: %d.", source, len(table.rows) - len(whole))
+    rows = [
+        {plain_name(name): cell for name, cell in row.cells.items()}
+        for row in table.rows
+        if not row.error and None not in row.cells.values()
+    ]
+    if len(rows) < len(table.rows):
+        log.warning("Rows of %s skipped as incomplete: %d.", source, len(table.rows) - len(rows))
     # The oldest logs have no result_type, and put a blank line between a pair's sentences.
-    is_old = "result_type" not in table.columns
-    old_pairs = is_old and all(
-        cells[name].replace("\r\n", "\n").count("\n\n") == 1 for cells in whole for name in names
+    old_pairs = all(
+        "resulttype" not in cells and cells[name].replace("\r\n", "\n").count("\n\n") == 1
+        for cells in rows
+        for name in _TEXT_COLUMNS
     )
-    records = []
-    for cells in whole:
-        before, after = (cells.get(f"{side}_output") for side in ("original", "perturbed"))
-        if (
-            label_name(before) != label_name(after)
-            if is_old
-            else cells["result_type"] == "Successful"
-        ):
-            records.append(
-                AttackRecord(
-                    _text(cells["original_text"], old_pairs),
-                    _text(cells["perturbed_text"], old_pairs),
-                    queries=_number(cells.get("num_queries")),
-                    original_label=_number(before),
-                    perturbed_label=_number(after),
-                )
-            )
-    return records
+    return [
+        AttackRecord(
+            _text(cells["originaltext"], old_pairs),
+            _text(cells["perturbedtext"], old_pairs),
+            queries=_number(cells.get("numqueries")),
+            original_label=_number(cells.get("originaloutput")),
+            perturbed_label=_number(cells.get("perturbedoutput")),
+        )
+        for cells in rows
+        if _succeeded(source, cells)
+    ]
 
 
 def is_text_log(table: Table) -> bool:
@@ -85,7 +95,7 @@ def text_log_records(source: str, table: Table) -> list[AttackRecord]:
     content = _SUMMARY.split("\n".join(row.cells["text"] for row in table.rows))[0]
     records = []
     for number, result in enumerate(_RESULT.split(content)[1:], 1):
-        outcome, *paragraphs = result.strip("\n").split("\n\n")
+        outcome, *paragraphs = re.split(r"\n *\n", result.strip())
         if re.search("FAILED|SKIPPED", outcome):
             continue
         half = len(paragraphs) // 2  # an attack leaves a text's own blank lines alone

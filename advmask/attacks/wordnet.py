@@ -19,7 +19,7 @@ class WordNet(NamedTuple):
 
 
 def _usual_places() -> list[Path]:
-    nltk = [*os.environ.get("NLTK_DATA", "").split(os.pathsep), Path.home() / "nltk_data"]
+    nltk = [*os.environ.get("NLTK_DATA", "").split(os.pathsep), str(Path.home() / "nltk_data")]
     names = ("wordnet", "wordnet.zip")
     return [Path(f, "corpora", n) for f in nltk if f for n in names] + [Path("/usr/share/wordnet")]
 

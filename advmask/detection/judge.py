@@ -26,7 +26,8 @@ class Judge(nn.Module):
         """`parts` picks the training rows and the validation rows."""
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             torch.default_generator.manual_seed(seed)
-            judge = cls(profile, *probe.p.shape[1:], probe.states.shape[2], probe.logits.shape[1])
+            _, layers, heads = probe.p.shape
+            judge = cls(profile, layers, heads, probe.states.shape[2], probe.logits.shape[1])
             judge.auxiliary.fit(probe.states[parts[0]], probe.target[parts[0]])
             vectors = features(probe, judge.auxiliary, profile)
             training, validation = ((vectors[rows], labels[rows].float()) for rows in parts)

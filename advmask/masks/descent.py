@@ -42,6 +42,7 @@ class Descent:
         logits = self.run.forward(*config.at_site(gates), keep=True).logits
         grads = self.run.backward(cross_entropy_gradient(logits, self.target))
         by_gate = grads.gates if config.site == "output" else grads.score_gates
+        assert by_gate is not None
         grad = config.sharpness * gates * (1 - gates) / (p * (1 - p)) * by_gate
         rate = config.learning_rate * (1 - self._taken / config.steps)
         self._taken += 1

@@ -44,15 +44,15 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # one, since a pool reuses memory by stream
 
     def __call__(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            recording = torch.cuda.graph(
-                graph, self._pool, torch.cuda.Stream(), capture_error_mode="thread_local"
-            )
-            with recording:
-                step()
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            step()
         return graph.replay
 
 

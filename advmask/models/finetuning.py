@@ -119,7 +119,7 @@ def finetune(
             report_to="none",
             disable_tqdm=not progress,
         )
-        trainer = Trainer(
+        trainer: Any = Trainer(
             model, arguments, train_dataset=encoded(training_rows), processing_class=tokenizer
         )
         trainer.remove_callback(PrinterCallback)

@@ -13,7 +13,8 @@
 namespace advmask {
 namespace {
 
-constexpr Index kQueryBlock = 32;
+constexpr Index kQueryBlock = 64;
+constexpr Index kLookaheadKeys = 128;  // longer heads hide their own loads, and fill L2
 
 // One head of one sample, and its scratch memory.
 struct Head {
@@ -22,6 +23,7 @@ struct Head {
   const std::uint8_t* mask;
   float gate, score_gate;
   Panels k, v, dk, dv, q, grad_out, transposed, result, p, dp;
+  mutable Lookahead ahead;
 
   Head(const Attention& call, Index task)
       : call(call), sample(task / call.heads), head(task % call.heads),
@@ -58,6 +60,27 @@ struct Head {
     take(dk, height, width), take(dv, height, width), take(dp, height, kQueryBlock);
   }
 
+  // Plans to fetch the next open head's inputs during this head's `products`.
+  void look_ahead(Index products, const HeadTensor* upstream) {
+    const Index last = call.batch * call.heads - 1;
+    Index task = sample * call.heads + head + 1;
+    for (const Index end = task + call.heads; task < smaller(end, last); ++task) {
+      if (!call.gates || call.gates[task] != 0) break;
+    }
+    if (task > last || keys > kLookaheadKeys || queries > kLookaheadKeys) return;
+    const Head next(call, task);
+    if (next.gate == 0 || next.score_gate == 0 || next.keys > kLookaheadKeys) return;
+    next.fetch(ahead, call.k, next.keys), next.fetch(ahead, call.v, next.keys);
+    next.fetch(ahead, call.q, next.queries);
+    if (upstream) next.fetch(ahead, *upstream, next.queries);
+    const Index tiles = ceil_div(real_keys, kTileRows) * ceil_div(queries, kPanel);
+    ahead.spread_over(products * tiles, call.head_size);
+  }
+
+  void fetch(Lookahead& plan, const HeadTensor& x, Index rows) const {
+    if (x.data) plan.add(row(x, 0), rows, x.row_stride);
+  }
+
   void zero(const HeadTensor& x, Index rows) const {
     for (Index i = 0; x.data && i < rows; ++i) fill_zeros(row(x, i), call.head_size);
   }
@@ -85,7 +108,7 @@ struct Head {
       fill_zeros(block.at(count, d), (padded - count) * kPanel);
     }
     transpose(block, padded, call.head_size, transposed);
-    multiply_panels<false>(by_key, transposed, scores, real_keys, count, call.head_size);
+    multiply_panels<false>(by_key, transposed, scores, real_keys, count, call.head_size, ahead);
   }
 
   // Leaves the softmax's numerators in p, and the inverses of their sums in `inverse`.
@@ -159,13 +182,15 @@ struct Head {
       }
       return;
     }
+    fetch(ahead, out, queries);
+    look_ahead(2, nullptr);
     pack_keys(call.k, k), pack_keys(call.v, v);
     for (Index first = 0; first < queries; first += kQueryBlock) {
       const Index count = smaller(kQueryBlock, queries - first);
       float inverse[kQueryBlock];
       score(k, call.q, first, count, q, p);
       exponentiate(count, inverse);
-      multiply_panels<true>(p, v, result, count, call.head_size, real_keys);
+      multiply_panels<true>(p, v, result, count, call.head_size, real_keys, ahead);
       for (Index i = 0; i < count; ++i) {
         unpack_row(result, i, gate * inverse[i], row(out, first + i), call.head_size);
       }
@@ -194,6 +219,8 @@ struct Head {
     const Index size = call.head_size;
     const float score_factor = gate * score_gate * call.scale;
     GateGradients total;
+    fetch(ahead, grads.q, queries), fetch(ahead, grads.k, keys), fetch(ahead, grads.v, keys);
+    look_ahead(5, &upstream);
     pack_keys(call.k, k), pack_keys(call.v, v);
     for (Index first = 0; first < queries; first += kQueryBlock) {
       const Index count = smaller(kQueryBlock, queries - first);
@@ -203,14 +230,14 @@ struct Head {
       score(v, upstream, first, count, grad_out, dp);
       total.gate += softmax_backward(count, inverse);
       if (!grads.q.data && !grads.score_gates) continue;
-      multiply_panels<true>(dp, k, result, count, size, real_keys);
+      multiply_panels<true>(dp, k, result, count, size, real_keys, ahead);
       if (grads.score_gates) total.score_gate += gate * call.scale * dot(q, result, count);
       if (!grads.q.data) continue;
       for (Index i = 0; i < count; ++i) {
         unpack_row(result, i, score_factor, row(grads.q, first + i), size);
       }
-      multiply_panels<false>(p, grad_out, dv, real_keys, size, count, first > 0);
-      multiply_panels<false>(dp, q, dk, real_keys, size, count, first > 0);
+      multiply_panels<false>(p, grad_out, dv, real_keys, size, count, ahead, first > 0);
+      multiply_panels<false>(dp, q, dk, real_keys, size, count, ahead, first > 0);
     }
     if (grads.q.data) unpack_keys(dk, 1, score_factor, grads.k), unpack_keys(dv, 1, gate, grads.v);
     return total;

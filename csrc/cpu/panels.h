@@ -2,6 +2,7 @@
 // A product then reads its right side in one contiguous run, whatever the caller's strides were.
 #pragma once
 
+#include "lookahead.h"
 #include "tile.h"
 
 namespace advmask {
@@ -11,7 +12,7 @@ struct Panels {
   float* data;
   Index rows;  // the capacity of a panel
 
-  float* at(Index row, Index column) const {
+  float* at(Index row, std::uint64_t column) const {
     return data + (column / kPanel * rows + row) * kPanel + column % kPanel;
   }
 };
@@ -43,11 +44,12 @@ void multiply_tile(Panels a, Index first, const float* b, Index depth, float* c,
 // c[rows, columns] (+)= a b, or aᵀ b. Columns are computed in whole vectors.
 template <bool TransposeA>
 void multiply_panels(Panels a, Panels b, Panels c, Index rows, Index columns, Index depth,
-                     bool accumulate = false) {
+                     Lookahead& ahead, bool accumulate = false) {
   const Index band = TransposeA ? kPanel : rows;  // a tile of aᵀ must stay inside one panel of a
   for (Index column = 0; column < columns; column += kPanel) {
     for (Index top = 0; top < rows; top += band) {
       for_row_tiles(smaller(band, rows - top), [&](Index first, Index count) {
+        ahead.advance();
         with_count<kTileRows>(count, [&](auto height) {
           with_count<2>(ceil_div(columns - column, kLanes), [&](auto vectors) {
             multiply_tile<height.value, vectors.value, TransposeA>(

@@ -49,6 +49,15 @@ def test_a_text_log(tmp_path):
     assert pairs(tmp_path / "log.txt") == [("a fine film", "a fnie film"), (("x", "y"), ("x", "z"))]
 
 
+def test_a_log_that_went_through_a_spreadsheet(tmp_path):
+    content = "Original Text;Perturbed Text;RESULT_TYPE\n[[a]];[[b]]; successful\nc;d;FAILED\n"
+    (tmp_path / "log.csv").write_text(content)
+    assert pairs(tmp_path / "log.csv") == [("a", "b")]
+    (tmp_path / "log.csv").write_text(content + "e;f;Erfolgreich\n")
+    with pytest.raises(AdvmaskError, match="result_type 'Erfolgreich'"):
+        read_attack_log(tmp_path / "log.csv")
+
+
 def test_another_file_is_refused(tmp_path):
     (tmp_path / "data.csv").write_text("text\nfine\n")
     with pytest.raises(AdvmaskError, match="not an attack log"):

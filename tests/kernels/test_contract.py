@@ -46,7 +46,7 @@ def test_random_problems(target, seed):
     check(target, case, zero_gate_grad=draw.choice(["exact", "skip"]))
 
 
-@pytest.mark.parametrize("length", [40, 150])
+@pytest.mark.parametrize("length", [40, 100, 150])
 def test_left_padding_holes_and_no_keys(target, length):
     case = padded_case(target, batch=3, queries=length)
     position = torch.arange(length, device=target.device)
@@ -83,7 +83,7 @@ def test_empty_tensors(target, batch, queries, keys):
     assert all((result == 0).all() for result in results.values())
 
 
-@pytest.mark.parametrize("length", [17, 150])
+@pytest.mark.parametrize("length", [17, 100, 150])
 @pytest.mark.parametrize("mode", ["exact", "skip"])
 def test_closed_gates(target, mode, length):
     case = padded_case(target, batch=1, heads=4, queries=length)
@@ -99,7 +99,7 @@ def test_closed_gates(target, mode, length):
         assert (closed == 0) == (mode == "skip")
 
 
-@pytest.mark.parametrize("length", [17, 150])
+@pytest.mark.parametrize("length", [17, 100, 150])
 def test_closed_heads_are_not_read(target, length):
     if target.backend == "reference":
         pytest.skip("the reference computes every head")
@@ -160,7 +160,7 @@ def test_stride_zero_gradient(target, shape):
     check(target, case, upstream=case["q"].new_ones(shape).expand_as(case["q"]))
 
 
-@pytest.mark.parametrize("length", [17, 150])
+@pytest.mark.parametrize("length", [17, 100, 150])
 def test_results_repeat_bit_for_bit(target, length):
     case = padded_case(target, batch=1, queries=length)
     upstream = torch.randn_like(case["q"])

@@ -84,6 +84,7 @@ def test_add_norm(target, layers, width):
     close(grad, expected)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # Triton's interpreter
 @pytest.mark.parametrize("kind", ["gelu", "gelu_tanh", "relu"])
 def test_bias_activation(target, layers, kind):
     x, grad, bias = draw(target, 9, 1100, size=3), draw(target, 9, 1100), draw(target, 1100)

@@ -1,6 +1,7 @@
 """Builds the layers and the classification head for a device."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import _backends
+from .._backends.contract import AttentionCall
 from .first_token_attention import FirstTokenAttention
 from .layer import Layer
 from .self_attention import FirstSelfAttention, SelfAttention
 from .weights import EncoderWeights, LayerWeights
 
 # Each activation, and its gradient from the upstream gradient and the input.
-_POOLER_ACTIVATIONS = {
+_POOLER_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "tanh": (torch.tanh, lambda grad, x: grad / x.cosh().square()),
     "relu": (torch.relu, lambda grad, x: grad * (x > 0)),
     "gelu": (functional.gelu, torch.ops.aten.gelu_backward),
@@ -23,11 +25,14 @@ _POOLER_ACTIVATIONS = {
 
 def layer_parts(backend: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The `layers` module that goes with an attention backend. CUDA uses Triton's."""
-    if device.type == "cuda" or backend == "triton":
-        name, fits = "triton", dtype != torch.float64
-    else:
-        name, fits = "cpu", device.type == "cpu" and dtype == torch.float32
-    if backend == "reference" or not fits or _backends.why_missing(name):
+    name = "triton" if device.type == "cuda" or backend == "triton" else "cpu"
+    x = torch.empty(1, 1, 1, 64, device=device, dtype=dtype)
+    example = AttentionCall(x, x, x, None, None, None, None, 1, 1.0)
+    if (
+        backend == "reference"
+        or _backends.why_missing(name)
+        or _backends.load(name).unsupported(example)
+    ):
         name = "reference"
     return importlib.import_module(f"{_backends.__name__}.{name}.layers")
 
@@ -62,5 +67,5 @@ class GatedEncoder:
         return functional.linear(self._activate(pooled), *self._classifier), pooled
 
     def classify_backward(self, grad_logits: Tensor, pooled: Tensor) -> Tensor:
-        grad: Tensor = self._activate_backward(grad_logits @ self._classifier.weight, pooled)
+        grad = self._activate_backward(grad_logits @ self._classifier.weight, pooled)
         return (grad @ self._pooler.weight).to(self.dtype)

@@ -1,0 +1,61 @@
+"""DistilBERT SST-2, the bundled detector and the docs' examples."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from advmask import Detector, GatedClassifier, MaskConfig, optimize_masks
+from advmask.detection.detector import BUNDLED
+from advmask.models.loading import load_classifier
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.fixture(scope="module")
+def stock():
+    model, tokenizer = load_classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    return model.requires_grad_(False), tokenizer
+
+
+@pytest.fixture(scope="module")
+def real(stock):
+    return GatedClassifier(*stock)
+
+
+def test_logits_equal_transformers(stock, real):
+    texts = ["", "A Naïve, go\u200bod film!", ("it is long", "but never dull"), "fine " * 600]
+    expected = tiny.stock_logits(*stock, texts, max_length=512)
+    torch.testing.assert_close(real.logits(texts), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("site", ["output", "score"])
+def test_masks_equal_a_plain_loop(stock, real, site):
+    texts = ["a chamring and often affceting journey", "not bad at all"]
+    masks = optimize_masks(real, texts, MaskConfig(site))
+    wide = copy.deepcopy(stock[0]).double()
+    p, active = tiny.plain_masks(wide, stock[1], texts[1], site)
+    torch.testing.assert_close(masks.p[1].double(), p, atol=1e-4, rtol=0)
+    assert torch.equal(masks.active[1], active)
+
+
+def test_the_bundled_detector(real):
+    assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 2_000_000
+    texts = ["a charming and often affecting journey", "a chamring and often affceting journey"]
+    assert Detector.load(model=real).predict(texts).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
