@@ -128,9 +128,9 @@ def _run(step: Step, seconds: float, scratch: Path) -> dict[str, Any]:
     summary = {"status": status, "seconds": round(time.monotonic() - start, 1)}
     with contextlib.suppress(ElementTree.ParseError):
         summary |= _test_results(results)
-    return summary | {
-        "output": log.read_text(errors="replace")[-1500 if status == "passed" else -8000 :]
-    }
+    # After a crash, Python's list of every loaded module would crowd out the traceback.
+    printed = log.read_text(errors="replace").partition("Extension modules:")[0]
+    return summary | {"output": printed[-1500 if status == "passed" else -8000 :]}
 
 
 def main() -> int:

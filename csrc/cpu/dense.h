@@ -77,7 +77,8 @@ void multiply_block(const Product& product, const RowList& rows, Range columns, 
     const Index steps = smaller(kBlockDepth, depth.end - k);
     for_row_tiles(rows.count, [&](Index first, Index count) {
       with_count<kTileRows>(count, [&](auto height) {
-        pack_tile<height.value>(product, rows.index + first, {k, k + steps}, packed + first * steps);
+        pack_tile<height.value>(product, rows.index + first, {k, k + steps},
+                                packed + first * steps);
       });
     });
     for (Index column = columns.begin; column < columns.end; column += kPanel) {
@@ -153,7 +154,8 @@ void multiply_from_heads(const Product& product, const OpenHeads& heads) {
   for_output_blocks(product, kBlockRows, [&](Range range, Range columns) {
     for (Index row = range.begin; row < range.end; ++row) {
       float* to = product.out + row * product.columns;
-      for (Index i = columns.begin; i < columns.end; ++i) to[i] = product.bias ? product.bias[i] : 0;
+      const float* bias = product.bias;
+      for (Index i = columns.begin; i < columns.end; ++i) to[i] = bias ? bias[i] : 0;
     }
     for (Index block = 0; block < heads.blocks; ++block) {
       const Range depth = {block * heads.size, (block + 1) * heads.size};

@@ -14,7 +14,10 @@ class Lookahead {
     if (rows > 0) runs_[count_++] = {first_row, rows, stride}, total_ += rows;
   }
 
-  void spread_over(Index tiles, Index width) { pace_ = ceil_div(total_, tiles), width_ = width; }
+  void spread_over(Index tiles, Index width) {
+    pace_ = tiles > 0 ? ceil_div(total_, tiles) : 0;
+    width_ = width;
+  }
 
   ADVMASK_INLINE void advance() {
     constexpr Index kLine = 16;

@@ -107,5 +107,4 @@ def _run(call: AttentionCall, zero_gate_grad: str, backend: str) -> Tensor:
         exact_score_gates=exact and _needs_grad(score_gates),
     )
     save = any(_needs_grad(x) for x in (call.q, call.k, call.v, gates, score_gates))
-    out: Tensor = _ops.attention(backend, save, *call)[0]
-    return out
+    return _ops.attend(backend, save, call)

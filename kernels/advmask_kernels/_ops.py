@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import _backends
 from ._backends.contract import AttentionCall, Gradients
@@ -24,7 +25,8 @@ def _unit_last_stride(tensor: Tensor) -> Tensor:
 def _empty_heads(like: Tensor) -> Tensor:
     """Heads that came interleaved by token go back so, which makes merging them a view."""
     if like.dim() == 4 and like.stride(1) < like.stride(2):
-        return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
+        _, heads, rows, size = like.shape
+        return like.new_empty_strided(like.shape, (rows * heads * size, size, heads * size, 1))
     return like.new_empty(like.shape)
 
 
@@ -49,10 +51,7 @@ def _by_input(buffers: list[Tensor], wanted: list[bool]) -> Gradients:
     return Gradients(*(next(remaining) if want else None for want in wanted))
 
 
-@torch.library.custom_op(
-    "advmask::attention", mutates_args=(), schema=f"(str backend, bool save, {_CALL}) -> Tensor[]"
-)
-def attention(backend: str, save: bool, *fields: Any) -> list[Tensor]:
+def _forward(backend: str, save: bool, *fields: Any) -> list[Tensor]:
     """The result, followed by whatever the backend saves for its backward pass."""
     out, *saved = _forward_buffers(backend, save, *fields)
     call = _kernel_call(fields)
@@ -61,12 +60,7 @@ def attention(backend: str, save: bool, *fields: Any) -> list[Tensor]:
     return [out, *saved]
 
 
-@torch.library.custom_op(
-    "advmask::attention_backward",
-    mutates_args=(),
-    schema=f"(str backend, bool[] wanted, Tensor grad_out, Tensor[] saved, {_CALL}) -> Tensor[]",
-)
-def attention_backward(
+def _backward(
     backend: str, wanted: list[bool], grad_out: Tensor, saved: list[Tensor], *fields: Any
 ) -> list[Tensor]:
     buffers = _backward_buffers(backend, wanted, grad_out, saved, *fields)
@@ -76,22 +70,46 @@ def attention_backward(
     return buffers
 
 
+attention = torch.library.custom_op(
+    "advmask::attention",
+    _forward,
+    mutates_args=(),
+    schema=f"(str backend, bool save, {_CALL}) -> Tensor[]",
+)
+attention_backward = torch.library.custom_op(
+    "advmask::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(str backend, bool[] wanted, Tensor grad_out, Tensor[] saved, {_CALL}) -> Tensor[]",
+)
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Whether something, such as the compiler or a fake tensor, needs to see the operator."""
+    return (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+    )
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.backend, _, *fields = inputs
     ctx.scalars = fields[_CALL_TENSORS:]
     ctx.save_for_backward(*fields[:_CALL_TENSORS], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_outputs: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    if grad_outputs[0] is None:
+    needs, grad_out = ctx.needs_input_grad, grad_outputs[0]
+    if grad_out is None:
         return (None,) * len(needs)
     wanted = [any(needs[2:5])] * 3 + list(needs[5:7])
     tensors = ctx.saved_tensors
     fields, saved = (*tensors[:_CALL_TENSORS], *ctx.scalars), list(tensors[_CALL_TENSORS:])
-    buffers = attention_backward(ctx.backend, wanted, grad_outputs[0], saved, *fields)
+    # With create_graph=True, the operator is what refuses a second derivative.
+    run = attention_backward if torch.is_grad_enabled() or _is_traced(grad_out) else _backward
+    buffers = run(ctx.backend, wanted, grad_out, saved, *fields)
     return (None, None, *_by_input(buffers, wanted), *(None,) * (len(needs) - 7))
 
 
@@ -103,3 +121,25 @@ attention.register_fake(_forward_buffers)
 attention.register_autograd(_differentiate, setup_context=_remember)
 attention_backward.register_fake(_backward_buffers)
 attention_backward.register_autograd(_refuse_second_derivative)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator without its dispatch, which takes longer than a short call's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward(*inputs)
+        _remember(ctx, inputs, output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, [grad_out])
+
+
+def attend(backend: str, save: bool, call: AttentionCall) -> Tensor:
+    traced = _is_traced(call.q)
+    out: Tensor = (
+        attention(backend, save, *call)[0] if traced else _Eager.apply(backend, save, *call)
+    )
+    return out

@@ -1,5 +1,7 @@
 """Checks of the public arguments. Every error names the argument at fault."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -39,7 +41,8 @@ def per_sample_gates(name: str, gates: Tensor | None, q: Tensor, batch: int) -> 
         raise ValueError(f"{name} must be [{batch}, {heads}] or [{heads}], not {list(gates.shape)}")
     if gates.is_complex():
         raise TypeError(f"{name} must be real, not {gates.dtype}")
-    return gates.to(torch.promote_types(q.dtype, torch.float32)).expand(batch, heads).contiguous()
+    gates = gates.to(torch.promote_types(q.dtype, torch.float32))
+    return (gates if gates.dim() == 2 else gates.expand(batch, heads)).contiguous()
 
 
 def check_key_mask(key_mask: Tensor, k: Tensor) -> None:
@@ -67,12 +70,13 @@ def check_offset_values(cu_seqlens: Tensor | None, max_seqlen: int, total: int) 
     """Only on the CPU: reading offsets back from a GPU would stall it."""
     if cu_seqlens is None or cu_seqlens.device.type != "cpu":
         return
-    lengths = cu_seqlens.long().diff()
-    if cu_seqlens[0] != 0:
-        raise ValueError(f"cu_seqlens must start at 0, not {int(cu_seqlens[0])}")
-    if (lengths < 0).any():
-        raise ValueError(f"cu_seqlens decreases after index {int(lengths.argmin())}")
-    if cu_seqlens[-1] > total:
+    offsets = cu_seqlens.tolist()
+    lengths = list(map(operator.sub, offsets[1:], offsets))
+    if offsets[0] != 0:
+        raise ValueError(f"cu_seqlens must start at 0, not {offsets[0]}")
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"cu_seqlens decreases after index {lengths.index(min(lengths))}")
+    if offsets[-1] > total:
         raise ValueError(f"cu_seqlens ends past the {total} rows of q")
-    if (lengths > max_seqlen).any():
-        raise ValueError(f"max_seqlen is {max_seqlen}, but a sample has {int(lengths.max())} rows")
+    if max(lengths, default=0) > max_seqlen:
+        raise ValueError(f"max_seqlen is {max_seqlen}, but a sample has {max(lengths)} rows")

@@ -16,10 +16,13 @@ def target(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def fresh_buffers_hold_nan(monkeypatch):
     """An element that a kernel forgets to write must not pass as a lucky zero."""
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(self, *args, **kwargs):
-        buffer = new_empty(self, *args, **kwargs)
-        return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
+    def poisoned(allocate):
+        def allocate_nan(self, *args, **kwargs):
+            buffer = allocate(self, *args, **kwargs)
+            return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        return allocate_nan
+
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, poisoned(getattr(torch.Tensor, name)))

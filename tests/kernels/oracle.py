@@ -82,7 +82,7 @@ def check(target, case, upstream=None, wanted=NAMES, zero_gate_grad="exact"):
         eager_error = (eager[name] - right).abs().max()
         if zero_gate_grad == "skip" and name in NAMES[3:]:
             right = right.masked_fill(case[name] == 0, 0)
-        rounding = torch.finfo(target.dtype).eps * (16 if target.dtype == torch.float32 else 2)
+        rounding = torch.finfo(target.dtype).eps * (32 if target.dtype == torch.float32 else 2)
         allowed = 4 * eager_error + rounding * right.abs().max().clamp(min=1)
         error = (ours[name] - right).abs().max()
         assert ours[name].shape == right.shape

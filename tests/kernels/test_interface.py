@@ -98,6 +98,14 @@ def test_a_second_derivative_raises():
         grad.sum().backward()
 
 
+def test_the_result_can_be_changed_in_place():
+    case = padded_case(CPU)
+    case["q"] = case["q"].transpose(1, 2).contiguous().transpose(1, 2)
+    upstream = torch.randn_like(case["q"])
+    doubled = differentiate(lambda c: call(c).mul_(2), case, upstream)
+    torch.testing.assert_close(doubled, differentiate(lambda c: 2 * call(c), case, upstream))
+
+
 def test_threads_at_once():
     cases = [padded_case(CPU, queries=20 + 30 * i) for i in range(8)]
     with ThreadPoolExecutor(4) as pool:
