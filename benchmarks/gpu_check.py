@@ -53,23 +53,23 @@ def _steps(rehearse: bool, scratch: Path) -> list[Step]:
         return Step(name, seconds, [*_PYTEST, *selection, *size, *limit, *saving])
 
     build = ["setup.py", "-q", "build_ext", "--inplace", "--build-temp", str(scratch / "build")]
-    method_tests = ["tests/masks/test_gpu_path.py", "-k", "float32" if rehearse else "whole"]
+    method_tests = ["tests/masks/test_gpu_path.py", "-k", "reference" if rehearse else "whole"]
     require_gpu = "import torch; assert torch.cuda.is_available(); import advmask_kernels._cuda"
     return [
-        Step("build", 50, [sys.executable, *build]),
+        Step("build", 80, [sys.executable, *build]),
         Step("info", 15, [sys.executable, "-m", "advmask", "info"]),
         *(
             []
             if rehearse
             else [Step("gpu-and-cuda-module", 10, [sys.executable, "-c", require_gpu])]
         ),
-        Step("kernel-tests", 90, [*_PYTEST, *parallel, *kernel_tests, "-k", targets]),
-        Step("method-tests", 45, [*_PYTEST, *parallel, *method_tests]),
+        Step("kernel-tests", 75, [*_PYTEST, *parallel, *kernel_tests, "-k", targets]),
+        Step("method-tests", 40, [*_PYTEST, *parallel, *method_tests]),
         benchmark("attention", 55, "benchmarks/test_attention.py", "-k", "not compiled"),
         sanitized("memcheck", "bad_offsets or empty_samples or left_padding or open_heads"),
         sanitized("racecheck", "head_sizes and 64"),
         benchmark("encoder", 75, "benchmarks/test_encoder.py", "-k", "not onnxruntime"),
-        benchmark("compiled-peers", 50, "benchmarks/test_attention.py", "-k", "compiled"),
+        benchmark("compiled-peers", 40, "benchmarks/test_attention.py", "-k", "compiled"),
     ]
 
 

@@ -34,9 +34,8 @@ def successes(
 
     config = arguments.settings(AttackConfig, args)
     tried, won, queries = Counter[str](), Counter[str](), Counter[str]()
-    for outcomes in attempts(
-        model, texts, args.attacks, config, args.tries, not args.quiet, journal
-    ):
+    by_text = attempts(model, texts, args.attacks, config, args.tries, not args.quiet, journal)
+    for outcomes in by_text:
         for name, spent, record in outcomes:
             tried[name] += 1
             queries[name] += spent
@@ -44,13 +43,8 @@ def successes(
                 won[name] += 1
                 yield record
     for name, count in sorted(tried.items()):
-        log.info(
-            "%-16s fooled it on %d of %d, at %.0f queries a text",
-            name,
-            won[name],
-            count,
-            queries[name] / count,
-        )
+        mean = queries[name] / count
+        log.info("%-16s fooled it on %d of %d, at %.0f queries each", name, won[name], count, mean)
 
 
 def _flat(record: AttackRecord, labels: list[str], pairs: bool) -> Record:

@@ -18,7 +18,7 @@ from .config import MaskConfig
 from .descent import Descent
 
 Step = Callable[[], None]
-_MOST_GRAPHS = 24
+_MOST_GRAPHS = 12
 
 
 def _round_up(size: int, steps_per_doubling: int, least: int) -> int:

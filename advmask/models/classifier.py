@@ -18,7 +18,7 @@ from .families import weights_of
 from .loading import fingerprint, lasting_name, load_classifier
 from .tokenizing import PackingTokenizer, Tokens, batch_by_tokens
 
-_TOKEN_BUDGETS = {"cpu": 1024, "cuda": 32768}
+_TOKEN_BUDGETS = {"cpu": 1024, "cuda": 16384}
 
 
 def _device(name: str | torch.device) -> torch.device:

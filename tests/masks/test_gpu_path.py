@@ -19,6 +19,7 @@ HALVES = [torch.float16, *[torch.bfloat16] * HAS_GPU]
     ("backend", "dtype", "site"),
     [
         ("triton", torch.float32, "output"),
+        *(("reference", torch.bfloat16, site) for site in ("output", "score")),
         *(("triton", dtype, "score") for dtype in HALVES),
         *(("cuda", dtype, "output") for dtype in HALVES if HAS_GPU),
     ],
