@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +24,23 @@ class Journal:
     def in_chunks(
         self,
         settings: object,
-        texts: list[Any],
+        texts: Iterable[Any],
         size: int,
         compute: Callable[[list[Any]], bytes],
         progress: str | None,
     ) -> Iterator[bytes]:
-        """`compute` on each chunk of texts, unless it was done before with the same settings."""
-        with tqdm(total=len(texts), desc=progress, unit="text", disable=not progress) as bar:
-            for start in range(0, len(texts), size):
-                chunk = texts[start : start + size]
+        """`compute` on each chunk of texts, unless it was done before with the same settings.
+        A chunk is drawn from `texts` only when its result is asked for."""
+        total, remaining = length_hint(texts) or None, iter(texts)
+        with tqdm(total=total, desc=progress, unit="text", disable=not progress) as bar:
+            while chunk := list(islice(remaining, size)):
                 yield self._piece(settings, chunk, compute)
                 bar.update(len(chunk))
 
     def by_text(
         self,
         settings: object,
-        texts: list[Any],
+        texts: Iterable[Any],
         size: int,
         compute: Callable[[list[Any]], list[Any]],
         progress: str | None,

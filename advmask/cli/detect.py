@@ -2,31 +2,21 @@
 
 import contextlib
 import dataclasses
-import logging
 import sys
 from argparse import ArgumentParser, Namespace
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..data.corpus import read_texts
+from ..data import results
+from ..data.columns import text_of
+from ..data.corpus import open_texts
 from ..data.options import ReadOptions
-from ..data.table import Row, Table
+from ..data.table import Row, RowStream
 from ..data.writer import Record, output_format, write_records
 from ..errors import AdvmaskError
+from ..texts import problem_with
 from . import arguments
-
-log = logging.getLogger(__name__)
-_FIELDS = {
-    "row": "int64",
-    "predicted_label": "string",
-    "confidence": "double",
-    "score": "double",
-    "adversarial": "bool",
-    "truncated": "bool",
-    "odd_characters": "string",
-    "error": "string",
-}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,53 +29,62 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_running(parser)
 
 
-def _input(args: Namespace) -> tuple[Table, list[Any]]:
+class _Texts:
+    """Gives out the rows' texts, and holds each row until its result is back."""
+
+    def __init__(self, stream: RowStream, columns: tuple[str, ...]) -> None:
+        self._stream, self._columns = stream, columns
+        self.waiting = deque[Row]()
+
+    def __length_hint__(self) -> int:
+        return self._stream.count or 0
+
+    def __iter__(self) -> Iterator[Any]:
+        for row in self._stream.rows:
+            text = text_of(row, self._columns)
+            error = row.error or problem_with(text)
+            self.waiting.append(Row(row.cells, error))
+            yield None if error else text
+
+
+def _input(args: Namespace) -> contextlib.AbstractContextManager[tuple[RowStream, tuple[str, ...]]]:
     if args.texts and args.input:
         raise AdvmaskError("give texts or --input, not both")
     if args.texts:
-        return Table(["text"], [Row({"text": text}) for text in args.texts]), args.texts
+        rows = (Row({"text": text}) for text in args.texts)
+        return contextlib.nullcontext((RowStream(["text"], rows, len(args.texts)), ("text",)))
     if not args.input and sys.stdin.isatty():
         raise AdvmaskError('give a text, as in `advmask detect "a fine film"`, or --input FILE')
-    return read_texts(args.input or "-", arguments.settings(ReadOptions, args))
+    return open_texts(args.input or "-", arguments.settings(ReadOptions, args))
 
 
-def _our_names(theirs: list[str]) -> dict[str, str]:
-    names, taken = {}, {column.casefold() for column in theirs}
-    for field in _FIELDS:
-        name = field
-        while name in taken:
-            name = f"advmask_{name}"
-        if name != field:
-            log.warning("The input has its own %r column, so ours is %r.", field, name)
-        names[field] = name
-    return names
+def _screen(args: Namespace, kind: str, stream: RowStream, texts: _Texts) -> Counter[str]:
+    from ..detection.detector import Detector
+    from ..journal import Journal
+
+    detector = Detector.load(args.detector, args.model, **arguments.model_options(args))
+    names, counts = results.our_names(stream.columns), Counter[str]()
+
+    def records(journal: Journal) -> Iterator[Record]:
+        found = detector._detections(texts, not (args.quiet or args.texts), journal)
+        for number, detection in enumerate(found):
+            row = texts.waiting.popleft()
+            ours = {"row": number, **dataclasses.asdict(detection)}
+            ours["error"] = row.error or detection.error
+            results.tally(counts, ours)
+            yield {names[field]: value for field, value in ours.items()} | row.cells
+
+    columns = [*names.values(), *stream.columns]
+    types = stream.arrow_types | {names[field]: t for field, t in results.ARROW_TYPES.items()}
+    with contextlib.nullcontext(Journal()) if args.texts else arguments.resumable(args) as journal:
+        write_records(args.output, kind, columns, records(journal), types)
+    return counts
 
 
 def run(args: Namespace) -> None:
     kind = output_format(args.output, args.format)
     arguments.check_output(args.output, args.input)
-    table, texts = _input(args)
-
-    from ..detection.detector import Detector
-    from ..journal import Journal
-
-    detector = Detector.load(args.detector, args.model, **arguments.model_options(args))
-    names, counts = _our_names(table.columns), Counter[str]()
-    texts = [None if row.error else text for row, text in zip(table.rows, texts, strict=True)]
-
-    def records(journal: Journal) -> Iterator[Record]:
-        found = detector._detections(texts, not (args.quiet or args.texts), journal)
-        for number, (row, detection) in enumerate(zip(table.rows, found, strict=True)):
-            ours = {"row": number, **dataclasses.asdict(detection)}
-            ours["error"] = row.error or detection.error
-            counts.update(field for field in ("adversarial", "truncated", "error") if ours[field])
-            yield {names[field]: value for field, value in ours.items()} | row.cells
-
-    types = table.arrow_types | {names[field]: arrow for field, arrow in _FIELDS.items()}
-    with contextlib.nullcontext(Journal()) if args.texts else arguments.resumable(args) as journal:
-        write_records(args.output, kind, [*names.values(), *table.columns], records(journal), types)
+    with _input(args) as (stream, columns):
+        counts = _screen(args, kind, stream, _Texts(stream, columns))
     if not args.texts:
-        summary = ", ".join(
-            f"{field}: {counts[field]}" for field in ("adversarial", "truncated", "error")
-        )
-        log.info("Rows: %d (%s).", len(texts), summary)
+        results.log_summary(counts)

@@ -1,15 +1,17 @@
 """A file's texts and labels."""
 
+import contextlib
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import AdvmaskError
 from ..texts import Text, problem_with, sentences
 from .columns import find_text_columns, label_column, text_columns, text_of
 from .options import ReadOptions
-from .reader import read_table
-from .table import Row, Table
+from .reader import open_rows
+from .table import Row, RowStream, Table
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +22,18 @@ class Corpus(NamedTuple):
     columns: list[str]
 
 
+@contextlib.contextmanager
+def open_texts(source: str, options: ReadOptions) -> Iterator[tuple[RowStream, tuple[str, ...]]]:
+    """The rows, and the columns that hold their text."""
+    with open_rows(source, options, lambda names: bool(find_text_columns(names, options))) as found:
+        # With no columns, every row is empty or unreadable, and says so itself.
+        yield found, text_columns(source, found.columns, options) if found.columns else ("text",)
+
+
 def read_texts(source: str, options: ReadOptions) -> tuple[Table, list[Any]]:
     """Every row, and its unchecked text."""
-    table = read_table(source, options, lambda names: bool(find_text_columns(names, options)))
-    if not table.rows and not table.columns:
-        return table, []
-    columns = text_columns(source, table.columns, options)
+    with open_texts(source, options) as (stream, columns):
+        table = Table(stream.columns, list(stream.rows), stream.arrow_types)
     return table, [text_of(row, columns) for row in table.rows]
 
 

@@ -2,8 +2,12 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from itertools import islice
+from typing import TextIO
 
-from .table import Row, Table
+from .lines import FromTheTop, Line, LongLine, is_blank, too_long
+from .table import Row, RowStream
 
 log = logging.getLogger(__name__)
 
@@ -16,30 +20,56 @@ def _row(value: object) -> Row:
     return Row({"text": value})
 
 
-def read_json_lines(lines: list[str]) -> Table:
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows += [_row(json.loads(line))] if line.strip() else []
-        except (ValueError, RecursionError) as error:
-            rows.append(Row({}, f"line {number} is not JSON ({getattr(error, 'msg', error)})"))
-    if rows and all(row.error for row in rows):
-        raise ValueError(rows[0].error)
-    if len(rows) < len(lines):
-        log.info("Empty rows skipped: %d.", len(lines) - len(rows))
-    return Table.of(rows)
+def _filled(lines: FromTheTop) -> Iterator[tuple[int, Line]]:
+    return (item for item in enumerate(lines(), 1) if not is_blank(item[1]))
 
 
-def read_json(lines: list[str]) -> Table:
+def _parsed(number: int, line: Line) -> Row:
+    if isinstance(line, LongLine):
+        return Row({}, f"line {number} {too_long(line.length)}")
     try:
-        value = json.loads("".join(lines))
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise
-        return read_json_lines(lines)  # as Hugging Face datasets writes its .json files
+        return _row(json.loads(line))
+    except (ValueError, RecursionError) as error:
+        return Row({}, f"line {number} is not JSON ({getattr(error, 'msg', error)})")
+
+
+def read_json_lines(lines: FromTheTop) -> RowStream:
+    """A first pass finds the columns, since the last row may bring a new one."""
+    columns: dict[str, None] = {}
+    count, blank, malformed, first_error = 0, 0, 0, None
+    for number, line in enumerate(lines(), 1):
+        if is_blank(line):
+            blank += 1
+            continue
+        row, count = _parsed(number, line), count + 1
+        columns |= dict.fromkeys(row.cells)
+        if row.error and isinstance(line, str):
+            malformed, first_error = malformed + 1, first_error or row.error
+    if malformed and malformed == count:
+        raise ValueError(first_error)
+    if blank:
+        log.info("Empty rows skipped: %d.", blank)
+    return RowStream(list(columns), (_parsed(*item) for item in _filled(lines)), count)
+
+
+def holds_json_lines(lines: FromTheTop) -> bool:
+    """As the .json files of Hugging Face datasets do: a whole value on a line, and then more."""
+    first_two = list(islice(_filled(lines), 2))
+    readable = [item for item in first_two if isinstance(item[1], str)]
+    return len(first_two) == 2 and not any(_parsed(*item).error for item in readable[:1])
+
+
+def read_json(stream: TextIO) -> RowStream:
+    """One value, which has to be read whole."""
+    try:
+        value = json.loads(stream.read().removeprefix("\ufeff"))
+    except MemoryError as error:
+        raise ValueError("one JSON value must fit in memory, unlike JSON Lines") from error
     if isinstance(value, dict):
         value = _rows_in(value)
-    return Table.of([_row(item) for item in (value if isinstance(value, list) else [value])])
+    rows = [_row(item) for item in (value if isinstance(value, list) else [value])]
+    columns = dict.fromkeys(name for row in rows for name in row.cells)
+    return RowStream(list(columns), iter(rows), len(rows))
 
 
 def _rows_in(value: dict[str, object]) -> list[object]:

@@ -1,5 +1,6 @@
 """Rows as they were in the user's file."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,12 @@ class Table:
     rows: list[Row]
     arrow_types: dict[str, Any] = field(default_factory=dict)  # where the file had them
 
-    @classmethod
-    def of(cls, rows: list[Row]) -> "Table":
-        return cls(list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
+
+@dataclass
+class RowStream:
+    """A table whose columns are all known, and whose rows are read as they are asked for."""
+
+    columns: list[str]
+    rows: Iterator[Row]
+    count: int | None  # None for lines from a pipe
+    arrow_types: dict[str, Any] = field(default_factory=dict)

@@ -1,12 +1,12 @@
 """Records out, as JSON Lines, CSV, Parquet or a table. Users' text stays text in each."""
 
-import contextlib
 import csv
 import json
 import math
 import re
 import sys
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +18,7 @@ _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "p
 # A spreadsheet runs a cell that starts with one of these, also after blanks.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_PAGE_ROWS = 64
 
 
 def output_format(path: str | None, asked: str | None) -> str:
@@ -34,6 +35,8 @@ def output_format(path: str | None, asked: str | None) -> str:
 
 def visible(text: str) -> str:
     """Control and hidden characters as escapes, so that a terminal shows them and obeys none."""
+    if text.isprintable():
+        return text
     return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)
 
 
@@ -70,6 +73,7 @@ def _write_csv(stream: TextIO, columns: list[str], records: Iterable[Record]) ->
     writer.writerow(_csv_cell(name, on_terminal) for name in columns)
     for record in records:
         writer.writerow(_csv_cell(record.get(name), on_terminal) for name in columns)
+        stream.flush()
 
 
 def write_aligned(stream: TextIO, columns: list[str], records: Iterable[Record]) -> None:
@@ -85,19 +89,14 @@ def write_aligned(stream: TextIO, columns: list[str], records: Iterable[Record])
         print("  ".join(map(str.ljust, line, widths)).rstrip(), file=stream)
 
 
-def _write_parquet(path: Path, columns: list[str], records: list[Record], types: Record) -> None:
-    import pyarrow
-    import pyarrow.parquet
-
-    def array(name: str) -> Any:
-        values = [record.get(name) for record in records]
-        with contextlib.suppress(pyarrow.ArrowException, UnicodeError, OverflowError):
-            typed = pyarrow.array(values, types.get(name))
-            if "struct<>" not in str(typed.type):  # which Parquet cannot hold
-                return typed
-        return pyarrow.array([None if v is None else _string(v) for v in values])  # mixed JSON
-
-    pyarrow.parquet.write_table(pyarrow.table({name: array(name) for name in columns}), path)
+def _write_pages(stream: TextIO, columns: list[str], records: Iterable[Record]) -> None:
+    """Each page has its own header and widths, so that none waits for the last row."""
+    remaining, gap = iter(records), ""
+    while page := list(islice(remaining, _PAGE_ROWS)):
+        stream.write(gap)
+        write_aligned(stream, columns, page)
+        stream.flush()
+        gap = "\n"
 
 
 def _write_text(stream: TextIO, kind: str, columns: list[str], records: Iterable[Record]) -> None:
@@ -105,7 +104,7 @@ def _write_text(stream: TextIO, kind: str, columns: list[str], records: Iterable
         for record in records:
             print(_json(record), file=stream, flush=True)
     else:
-        (_write_csv if kind == "csv" else write_aligned)(stream, columns, records)
+        (_write_csv if kind == "csv" else _write_pages)(stream, columns, records)
 
 
 def write_records(
@@ -117,7 +116,9 @@ def write_records(
         return
     with replacing(Path(path)) as temporary:
         if kind == "parquet":
-            _write_parquet(temporary, columns, list(records), types)
+            from .parquet_writer import write_parquet
+
+            write_parquet(temporary, columns, records, types, _string)
         else:
             with temporary.open("w", encoding="utf-8", newline="") as stream:
                 _write_text(stream, kind, columns, records)

@@ -1,0 +1,39 @@
+"""The columns that detection adds to the user's, in one process and on Ray."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+log = logging.getLogger(__name__)
+ARROW_TYPES = {
+    "row": "int64",
+    "predicted_label": "string",
+    "confidence": "double",
+    "score": "double",
+    "adversarial": "bool",
+    "truncated": "bool",
+    "odd_characters": "string",
+    "error": "string",
+}
+COUNTED = ("adversarial", "truncated", "error")
+
+
+def our_names(theirs: list[str]) -> dict[str, str]:
+    names, taken = {}, {column.casefold() for column in theirs}
+    for field in ARROW_TYPES:
+        name = field
+        while name in taken:
+            name = f"advmask_{name}"
+        if name != field:
+            log.warning("The input has its own %r column, so ours is %r.", field, name)
+        names[field] = name
+    return names
+
+
+def tally(counts: Counter[str], ours: Mapping[str, object]) -> None:
+    counts.update(["rows", *(field for field in COUNTED if ours[field])])
+
+
+def log_summary(counts: Mapping[str, int]) -> None:
+    summary = ", ".join(f"{field}: {counts[field]}" for field in COUNTED)
+    log.info("Rows: %d (%s).", counts["rows"], summary)
