@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ def explaining_failure(name: str) -> Iterator[None]:
         yield
     except AdvmaskError:
         raise
+    except pickle.UnpicklingError as error:
+        raise AdvmaskError(
+            f"the weights of {name!r} are damaged, or hold more than tensors and could run code; "
+            "use a copy in safetensors"
+        ) from error
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise AdvmaskError(
@@ -28,14 +34,37 @@ def explaining_failure(name: str) -> Iterator[None]:
         ) from error
 
 
+def load_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):  # some quantizers fetch kernels from the hub
+        raise AdvmaskError(f"{name!r} is quantized; give a model with floating-point weights")
+    return config
+
+
+def load_model(auto_class: Any, name: str, config: Any, **options: Any) -> Any:
+    """In float32, and running no code that comes with the model or that its config points to."""
+    return auto_class.from_pretrained(
+        name,
+        config=config,
+        dtype=torch.float32,
+        trust_remote_code=False,
+        weights_only=True,
+        use_kernels=False,
+        attn_implementation=None,  # a config can name a hub repository here, which is then imported
+        **options,
+    )
+
+
 def load_classifier(name: str) -> tuple[Any, Any]:
-    from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     with explaining_failure(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_config(name)
         check_architecture(config)
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        model, report = load_model(
+            AutoModelForSequenceClassification, name, config, output_loading_info=True
         )
         if report["missing_keys"]:
             raise AdvmaskError(
