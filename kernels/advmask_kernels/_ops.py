@@ -136,6 +136,10 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
         return _differentiate(ctx, [grad_out])
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise RuntimeError("the attention kernels have no forward mode; use backend='reference'")
+
 
 def attend(backend: str, save: bool, call: AttentionCall) -> Tensor:
     traced = _is_traced(call.q)

@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
 
 import pytest
 import torch
 
 from advmask_kernels import GatedSelfAttention, _ops, gated_attention, gated_attention_varlen
+from advmask_kernels._backends.cpu import native
 from tests.kernels.oracle import call, differentiate, formula, packed_case, padded_case
 from tests.kernels.targets import Target
 
@@ -69,9 +72,16 @@ def test_boolean_gates():
     torch.testing.assert_close(call(case), formula(**case))
 
 
-def test_the_operator_passes_opcheck():
-    inputs = [x.requires_grad_() for x in padded_case(CPU).values()]
-    torch.library.opcheck(_ops.attention, ("cpu", True, *inputs, None, None, 17, 0.2, True, True))
+@pytest.mark.parametrize("packed", [False, True])
+def test_both_operators_pass_opcheck(packed):
+    case = packed_case(CPU, [3, 17]) if packed else padded_case(CPU)
+    offsets, key_mask = case.pop("cu_seqlens", None), None if packed else torch.rand(2, 17) < 0.7
+    fields = (*case.values(), key_mask, offsets, 17, 0.2, True, True)
+    upstream = torch.randn_like(case["q"])
+    torch.library.opcheck(_ops.attention_backward, ("cpu", [True] * 5, upstream, [], *fields))
+    for tensor in case.values():
+        tensor.requires_grad_()
+    torch.library.opcheck(_ops.attention, ("cpu", True, *fields))
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -86,9 +96,33 @@ def test_compiles_as_one_graph(packed):
     torch.testing.assert_close(*(differentiate(f, case, upstream) for f in (compiled, plain)))
 
 
+def test_the_module_compiles_once_for_every_size():
+    layer = GatedSelfAttention(64, 2)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, length, stance in ((3, 9, "default"), (5, 20, "fail_on_recompile")):
+        x, gates = torch.randn(batch, length, 64), torch.rand(batch, 2, requires_grad=True)
+        keep = torch.rand(batch, length) < 0.7
+        with torch.compiler.set_stance(stance):
+            outs = [run(x, gates, key_mask=keep) for run in (compiled, layer)]
+        torch.testing.assert_close(*((o, torch.autograd.grad(o.sum(), gates)) for o in outs))
+
+
 def test_autocast_casts_as_for_torchs_attention():
-    with torch.autocast("cpu"):
-        assert call(padded_case(CPU)).dtype == torch.bfloat16
+    case, upstream = padded_case(CPU), torch.randn(2, 2, 17, 32)
+    found = differentiate(torch.autocast("cpu")(call), case, upstream)
+    cast = differentiate(lambda c: call(c | {n: c[n].bfloat16() for n in "qkv"}), case, upstream)
+    assert (found["out"].dtype, found["q"].dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(found, cast, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_inference_mode(packed):
+    case = packed_case(CPU, [3, 9]) if packed else padded_case(CPU)
+    gates = case.pop("gates").requires_grad_()
+    with torch.inference_mode():
+        out = call({name: x.clone() for name, x in case.items()}, gates=gates, backend="cpu")
+    assert not out.requires_grad
+    assert torch.equal(out, call(case, gates=gates))
 
 
 def test_a_second_derivative_raises():
@@ -96,6 +130,42 @@ def test_a_second_derivative_raises():
     (grad,) = torch.autograd.grad(call(case).sum(), case["q"], create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         grad.sum().backward()
+
+
+def test_the_reference_has_a_right_second_derivative():
+    case = padded_case(Target("reference", torch.float64), queries=3, size=2)
+    case["gates"][0, 0] = case["score_gates"][1, 1] = 0
+
+    def attend(*tensors):
+        return call(dict(zip(case, tensors, strict=True)), backend="reference")
+
+    assert torch.autograd.gradgradcheck(
+        attend, [x.double().requires_grad_() for x in case.values()]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # from torch's own forward rules
+def test_forward_mode_raises():
+    case = padded_case(CPU)
+    with torch.autograd.forward_ad.dual_level():
+        case["gates"] = torch.autograd.forward_ad.make_dual(case["gates"], torch.ones(2, 2))
+        with pytest.raises(RuntimeError, match="use backend='reference'"):
+            call(case)
+
+
+def test_torch_func_gives_per_sample_gradients_and_hessians():
+    case = padded_case(CPU)
+
+    def total(gates, function):
+        return function(case | {"score_gates": gates}).square().sum()
+
+    for transform in (torch.func.grad, torch.func.hessian):
+        found = torch.vmap(transform(total), (0, None))(case["score_gates"], call)
+        rows = [transform(total)(row, lambda c: formula(**c)) for row in case["score_gates"]]
+        expected = torch.stack(rows)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+    with pytest.raises(ValueError, match=r"cannot run this call: torch\.func"):
+        torch.func.grad(total)(case["score_gates"], lambda c: call(c, backend="cpu"))
 
 
 def test_the_result_can_be_changed_in_place():
@@ -106,10 +176,70 @@ def test_the_result_can_be_changed_in_place():
     torch.testing.assert_close(doubled, differentiate(lambda c: 2 * call(c), case, upstream))
 
 
+def both_passes(case):
+    return differentiate(lambda c: call(c, backend="cpu"), case, case["q"])
+
+
 def test_threads_at_once():
     cases = [padded_case(CPU, queries=20 + 30 * i) for i in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        assert all(map(torch.equal, pool.map(call, cases), map(call, cases)))
+        found = list(pool.map(both_passes, cases))
+    torch.testing.assert_close(found, list(map(both_passes, cases)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["attention_forward", "attention_backward"])
+def test_the_kernel_releases_the_gil(name, monkeypatch):
+    kernel, inside, seen = getattr(type(native.active), name), [], False
+
+    def watched(*arguments):
+        inside.append(True)
+        kernel(*arguments)
+        inside.clear()
+
+    def work():
+        for _ in range(200):
+            if not seen:
+                both_passes(padded_case(CPU, queries=512))
+
+    monkeypatch.setattr(type(native.active), name, watched)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # threads now change only where one lets the GIL go
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(work)
+            while not running.done():
+                seen |= bool(inside)
+                time.sleep(0)
+            running.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert seen
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_dataloader_workers():
+    cases, threads = [padded_case(CPU, queries=20 + i) for i in range(4)], torch.get_num_threads()
+    torch.set_num_threads(2)  # a child that waited for the parent's OpenMP threads would hang
+    try:
+        expected = list(map(both_passes, cases))
+        workers = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
+        found = list(torch.utils.data.DataLoader(cases, None, collate_fn=both_passes, **workers))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("package", ["advmask", "advmask_kernels"])
+def test_types_are_declared(package):
+    assert (files(package) / "py.typed").is_file()
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "advmask", "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "advmask.cli" in imported
+    assert not imported & {"torch", "transformers", "sklearn", "scipy", "matplotlib", "ray"}
 
 
 def test_module_equals_multihead_attention():
@@ -126,12 +256,12 @@ def test_module_equals_multihead_attention():
 def test_long_inputs_hold_no_score_matrix_and_imports_stay_light():
     program = """
 import resource, sys, torch, advmask_kernels
-assert not {"transformers", "triton", "advmask"} & set(sys.modules)
 def peak(length):
     x = torch.randn(1, 1, length, 16, requires_grad=True)
     advmask_kernels.gated_attention(x, x, x, backend="cpu").sum().backward()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 print(-peak(8) + peak(8192))
+assert not {"transformers", "triton", "advmask"} & set(sys.modules)
 """
     grown = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, check=True)
     assert float(grown.stdout) < 64  # MB; the scores would take 256

@@ -5,6 +5,8 @@ import importlib
 import sys
 from typing import NamedTuple, cast
 
+import torch
+
 from .contract import AttentionCall, Backend
 
 NAMES = ("reference", "cpu", "triton", "cuda")
@@ -56,6 +58,10 @@ def check_name(requested: str) -> None:
 def choose(requested: str, call: AttentionCall) -> str:
     """The name of the backend that runs `call`. A named backend runs it or raises."""
     check_name(requested)
+    if torch._C._are_functorch_transforms_active():  # their tensors have no address to pass on
+        if requested in ("auto", "reference"):
+            return "reference"
+        raise ValueError(f"backend {requested!r} cannot run this call: torch.func transforms it")
     if requested == "auto":
         for name in _PREFERRED.get(call.q.device.type, ()):
             if not why_missing(name) and load(name).unsupported(call) is None:
