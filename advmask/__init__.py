@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .masks.optimize import Masks, optimize_masks
     from .masks.subnetwork import mutate
     from .models.classifier import GatedClassifier
+    from .models.gated_model import GatedModel
 
 __all__ = [
     "AdvmaskError",
@@ -26,6 +27,7 @@ __all__ = [
     "Detection",
     "Detector",
     "GatedClassifier",
+    "GatedModel",
     "GatedSelfAttention",
     "MaskConfig",
     "Masks",
@@ -51,6 +53,7 @@ _HOMES = {
     ".masks.optimize": ("Masks", "optimize_masks"),
     ".masks.subnetwork": ("mutate",),
     ".models.classifier": ("GatedClassifier",),
+    ".models.gated_model": ("GatedModel",),
 }
 
 

@@ -1,20 +1,23 @@
 """Finds the subnetwork of each text in a batch."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from advmask_kernels._encoder import Checkpoint, EncoderOutput, EncoderRun
 
+from ..errors import AdvmaskError
 from ..models.classifier import GatedClassifier
+from ..models.gated_model import GatedModel
 from ..models.tokenizing import Tokens
 from ..texts import Text, checked_texts
 from .config import MaskConfig
 from .descent import descend
+from .hooked import mask_inputs
 from .replay import CudaGraphs, ReplayedDescent
 from .subnetwork import falling_betas, middle_layers, mutate, threshold
 
@@ -40,14 +43,25 @@ class BatchMasks(NamedTuple):
 
 
 def optimize_masks(
-    model: GatedClassifier,
-    texts: Iterable[Text],
+    model: GatedClassifier | GatedModel,
+    texts: Iterable[Text] | Mapping[str, Any],
     config: MaskConfig | None = None,
     *,
     progress: bool = False,
 ) -> Masks:
-    """The attention subnetwork that each text needs for the model's own prediction."""
+    """The attention subnetwork that each text needs for the model's own prediction.
+
+    With a `GatedModel`, `texts` is one batch of that model's inputs, such as {"pixel_values": ...}.
+    """
     config = config or MaskConfig()
+    if isinstance(model, GatedModel):
+        p, active, target = mask_inputs(model, texts, config, progress)
+        return Masks(p, config.gates(p), active, target, config.site)
+    if not isinstance(model, GatedClassifier):
+        kind = type(model).__name__
+        raise AdvmaskError(f"model must be a GatedClassifier or a GatedModel, not {kind}")
+    if isinstance(texts, Mapping):  # its keys would pass for texts
+        raise AdvmaskError("a GatedClassifier takes a list of texts; tensors need a GatedModel")
     tokens = model._tokenize(checked_texts(texts))
     if not tokens:
         empty = torch.empty(0, model.num_layers, model.num_heads, device=model.device)
