@@ -3,10 +3,15 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt setup.py CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test test-exhaustive test-textattack lint bench gpu-check bundled
+.PHONY: demo examples test test-exhaustive test-textattack check-install lint bench gpu-check bundled
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
+
+examples: .venv/installed-dev
+	$(BIN)/python examples/head_importance.py
+	$(BIN)/python examples/own_model.py
+	$(BIN)/python examples/image_masks.py
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q
@@ -18,6 +23,10 @@ test-exhaustive: .venv/installed-dev
 test-textattack: .venv-textattack/installed
 	REQUIRE_TEXTATTACK=1 .venv-textattack/bin/python -m pytest -q \
 		tests/textattack tests/models tests/masks/test_optimize.py tests/test_real_model.py
+
+# Checks the last commit. ROUTES picks some of: wheel sdist git oldest.
+check-install:
+	$(PYTHON) scripts/check_install.py $(ROUTES)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -32,7 +32,10 @@ class CMakeBuild(build_ext):
 setup(
     packages=find_packages(include=["advmask", "advmask.*"]) + find_packages("kernels"),
     package_dir={"advmask": "advmask", PACKAGE: f"kernels/{PACKAGE}"},
-    package_data={"advmask": ["py.typed", "bundled/*/*", "explain/templates/*"], PACKAGE: ["py.typed"]},
+    package_data={
+        "advmask": ["py.typed", "bundled/*/*", "explain/templates/*"],
+        PACKAGE: ["py.typed"],
+    },
     include_package_data=False,
     ext_modules=[
         Extension(f"{PACKAGE}._cpu", sources=[]),
