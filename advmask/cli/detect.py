@@ -1,7 +1,6 @@
 """Score texts with a detector."""
 
 import contextlib
-import dataclasses
 import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter, deque
@@ -24,6 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--input", "--data", metavar="FILE", help=arguments.SOURCE_HELP)
     parser.add_argument("--detector", metavar="FOLDER", help="default: the bundled one, for SST-2")
     parser.add_argument("--model", help="the detector's classifier, if it has moved")
+    parser.add_argument(
+        "--ray",
+        type=arguments.positive,
+        metavar="WORKERS",
+        help="run on a Ray cluster, from Parquet to a folder of Parquet",
+    )
     arguments.add_writing(parser)
     arguments.add_reading(parser)
     arguments.add_running(parser)
@@ -69,8 +74,7 @@ def _screen(args: Namespace, kind: str, stream: RowStream, texts: _Texts) -> Cou
         found = detector._detections(texts, not (args.quiet or args.texts), journal)
         for number, detection in enumerate(found):
             row = texts.waiting.popleft()
-            ours = {"row": number, **dataclasses.asdict(detection)}
-            ours["error"] = row.error or detection.error
+            ours = results.our_fields(number, detection, row.error)
             results.tally(counts, ours)
             yield {names[field]: value for field, value in ours.items()} | row.cells
 
@@ -81,10 +85,26 @@ def _screen(args: Namespace, kind: str, stream: RowStream, texts: _Texts) -> Cou
     return counts
 
 
+def _screen_on_ray(args: Namespace) -> dict[str, int]:
+    formats = {args.input_format, args.format}
+    if args.texts or not (args.input and args.output) or formats - {None, "parquet"}:
+        raise AdvmaskError("--ray reads Parquet from --input, and writes it to the folder --output")
+
+    from ..ray import detect_parquet
+
+    options = {name: getattr(args, name) for name in ("text_column", "pair_column", "work")}
+    options |= arguments.model_options(args)
+    paths = args.input, args.output, args.detector, args.model
+    return detect_parquet(*paths, workers=args.ray, progress=not args.quiet, **options)
+
+
 def run(args: Namespace) -> None:
-    kind = output_format(args.output, args.format)
     arguments.check_output(args.output, args.input)
-    with _input(args) as (stream, columns):
-        counts = _screen(args, kind, stream, _Texts(stream, columns))
+    if args.ray:
+        counts = _screen_on_ray(args)
+    else:
+        kind = output_format(args.output, args.format)
+        with _input(args) as (stream, columns):
+            counts = _screen(args, kind, stream, _Texts(stream, columns))
     if not args.texts:
         results.log_summary(counts)

@@ -13,6 +13,7 @@ from .table import Row, RowStream
 log = logging.getLogger(__name__)
 _HEADER_WITHIN = 20  # records
 _SAMPLE_LINES = 500
+_LONGEST_NAME = 2000  # matching a huge text against every usual name takes seconds
 _STRAY_QUOTE = "has a stray quote"
 
 
@@ -98,7 +99,7 @@ def _find_header(
     for preference, delimiter in enumerate(dict.fromkeys(delimiters)):
         records = list(_records(sample.__iter__, delimiter))
         for index, record in enumerate(islice(records, _HEADER_WITHIN)):
-            if is_header(record.cells):
+            if is_header([cell[:_LONGEST_NAME] for cell in record.cells]):
                 named = sum(bool(cell.strip()) for cell in record.cells)
                 misfits = sum(len(later.cells) > len(record.cells) for later in records[index:])
                 candidates.append((-named, index, misfits, preference, delimiter))

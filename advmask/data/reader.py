@@ -82,7 +82,9 @@ def explaining_failure(source: str, options: ReadOptions) -> Iterator[None]:
 def _file(
     source: str, options: ReadOptions, is_header: IsHeader, opened: contextlib.ExitStack
 ) -> RowStream:
-    data: Any = sys.stdin.buffer if source == "-" else opened.enter_context(Path(source).open("rb"))
+    data: Any = sys.stdin.buffer
+    if source != "-":
+        data = opened.enter_context(Path(source).open("rb"))  # noqa: SIM115
     name, is_pipe = source.lower(), source == "-" or not data.seekable()
     if zipped := name.endswith(".gz"):
         data = opened.enter_context(gzip.GzipFile(fileobj=data))

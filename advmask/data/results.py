@@ -1,8 +1,10 @@
 """The columns that detection adds to the user's, in one process and on Ray."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 log = logging.getLogger(__name__)
 ARROW_TYPES = {
@@ -28,6 +30,11 @@ def our_names(theirs: list[str]) -> dict[str, str]:
             log.warning("The input has its own %r column, so ours is %r.", field, name)
         names[field] = name
     return names
+
+
+def our_fields(row: int, detection: Any, error: str | None) -> dict[str, Any]:
+    """`error` is why the row's text was kept from the detector, if it was."""
+    return {"row": row, **dataclasses.asdict(detection), "error": error or detection.error}
 
 
 def tally(counts: Counter[str], ours: Mapping[str, object]) -> None:

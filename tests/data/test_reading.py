@@ -136,3 +136,34 @@ def test_labels_by_name_or_number(caplog):
 )
 def test_ordinary_unicode_is_not_odd(text):
     assert odd_characters(text) is None
+
+
+LONG = "x" * 50
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows"),
+    [
+        ("a.txt", f"{LONG}\r\nend", ["line 1 has 52", "end"]),
+        ("a.txt", f"{LONG[:40]}\r\nend", ["line 1 has 42", "end"]),
+        ("a.jsonl", f'"{LONG}"', ["line 1 has 52"]),
+        ("a.json", f'"{LONG}"\n"end"', ["line 1 has 53", "end"]),
+        ("a.csv", f'text,n\n"{LONG}\n""b"",\nc",1\nend,2', ["line 2 has 64", "end"]),
+        ("a.csv", f'text,n\n"a\n{LONG}",1\nend,2', ["line 2 has 57", "end"]),
+        ("a.csv", f'text,n\n5" {LONG},1\nb,2\n"end",3', ["line 2 has 56", "b", "end"]),
+        ("a.csv", 'text,n\n"a,1\n' + "b,2\n" * 20, ["line 2 has a stray", *"b" * 20]),
+        ("a.tsv", f'text\tn\n{LONG}\t1\n"end"\t2', ["line 2 has 53", "end"]),
+    ],
+)
+def test_a_row_too_long_to_hold_spoils_no_other(tmp_path, monkeypatch, name, content, rows):
+    for module in ("lines", "delimited"):
+        monkeypatch.setattr(f"advmask.data.{module}.MOST_ROW_CHARACTERS", 40)
+    table, texts = read_texts(written(tmp_path, name, content), ReadOptions())
+    assert table.rows[0].error.startswith(rows[0])
+    assert texts[1:] == rows[1:]
+
+
+def test_zipped_parquet(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "rows")
+    source = written(tmp_path, "a.parquet.gz", gzip.compress((tmp_path / "rows").read_bytes()))
+    assert read_corpus(source, ReadOptions())[:2] == (TEXTS, LABELS)

@@ -1,0 +1,217 @@
+"""Detection on a Ray cluster, from Parquet to Parquet. Needs the extra `ray`.
+
+The input is cut into runs of rows, whose numbers its metadata gives. Ray Data hands each run to an
+actor, which reads it, scores it and writes it as one file named after its place. So a run that
+is done again, after a worker's death, only replaces its own file.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.dataset
+import pyarrow.parquet
+
+from .data import results
+from .data.columns import text_columns, text_of
+from .data.options import ReadOptions
+from .data.reader import explaining_failure
+from .data.table import Row
+from .detection import storage
+from .detection.detector import Detector, Folder
+from .errors import AdvmaskError
+from .files import replacing
+from .journal import Journal
+from .models.loading import lasting_name
+from .texts import problem_with
+
+try:
+    import ray.data
+except ImportError as error:
+    raise AdvmaskError('detecting on Ray needs `pip install ".[ray]"`') from error
+
+__all__ = ["detect_parquet"]
+
+_PART_ROWS = {"cpu": 1024, "cuda": 16384}
+_PART_NAME = "part-{row:012}.parquet"
+
+
+@dataclasses.dataclass
+class _Worker:
+    source: str
+    dataset: Any
+    text_columns: tuple[str, ...]
+    names: dict[str, str]
+    parts: Path
+    journal: Journal
+    loading: dict[str, Any]
+
+    @functools.cached_property
+    def _detector(self) -> Detector:
+        return Detector.load(**self.loading)
+
+    @functools.cached_property
+    def _files(self) -> list[Any]:
+        return list(self.dataset.get_fragments())
+
+    def __call__(self, batch: Any) -> dict[str, list[Any]]:
+        counts, problem = Counter[str](), ""
+        try:
+            for part in batch.to_pylist():
+                self._screen(counts, **part)
+        except (AdvmaskError, OSError) as error:  # which Ray would bury in tracebacks
+            problem = str(error)
+        return {"problem": [problem]} | {key: [counts[key]] for key in ("rows", *results.COUNTED)}
+
+    def _read(self, file: int, start: int, stop: int) -> Any:
+        fragment, schema = self._files[file], self.dataset.schema
+        edges = [0, *accumulate(group.num_rows for group in fragment.row_groups)]
+        groups = [i for i, (low, high) in enumerate(pairwise(edges)) if low < stop and start < high]
+        batches = fragment.subset(row_group_ids=groups).to_batches(
+            schema, batch_size=1024, batch_readahead=0, use_threads=False
+        )
+        kept, at = [], edges[groups[0]] if groups else stop
+        for batch in batches:
+            if at + len(batch) > start:
+                kept.append(batch[max(0, start - at) : stop - at])
+            if (at := at + len(batch)) >= stop:
+                break
+        return pyarrow.Table.from_batches(kept, schema)
+
+    def _screen(self, counts: Counter[str], file: int, start: int, stop: int, row: int) -> None:
+        with explaining_failure(self.source, ReadOptions()):
+            theirs = self._read(file, start, stop)
+            cells = theirs.select(list(dict.fromkeys(self.text_columns))).to_pylist()
+        texts = [text_of(Row(found), self.text_columns) for found in cells]
+        errors = [problem_with(text) for text in texts]
+        usable = [None if error else text for text, error in zip(texts, errors, strict=True)]
+        records = []
+        for index, found in enumerate(self._detector._detections(usable, False, self.journal)):
+            records.append(results.our_fields(row + index, found, errors[index]))
+            results.tally(counts, records[-1])
+        ours = pyarrow.Table.from_pylist(records, pyarrow.schema(results.ARROW_TYPES))
+        columns = [*self.names.values(), *theirs.column_names]
+        with replacing(self.parts / _PART_NAME.format(row=row)) as path:
+            pyarrow.parquet.write_table(pyarrow.table(ours.columns + theirs.columns, columns), path)
+
+
+def _dataset(source: Path) -> Any:
+    """With the columns of every file, where Arrow would take those of the first."""
+    found = pyarrow.dataset.dataset(source, format="parquet", partitioning="hive")
+    schemas = [fragment.physical_schema for fragment in found.get_fragments()]
+    if not schemas:
+        raise ValueError("it holds no Parquet file")
+    try:
+        schema = pyarrow.unify_schemas([found.schema, *schemas], promote_options="permissive")
+    except pyarrow.ArrowTypeError as error:
+        raise ValueError(f"its files differ ({error})") from error
+    return pyarrow.dataset.dataset(source, schema, format="parquet", partitioning="hive")
+
+
+def _parts(dataset: Any, size: int) -> Iterator[dict[str, int]]:
+    before = 0
+    for file, fragment in enumerate(dataset.get_fragments()):
+        count = fragment.metadata.num_rows
+        for start in range(0, count, size):
+            stop = min(count, start + size)
+            yield {"file": file, "start": start, "stop": stop, "row": before + start}
+        before += count
+    if not before:  # an empty part still carries the columns
+        yield {"file": 0, "start": 0, "stop": 0, "row": 0}
+
+
+def _connect() -> None:
+    try:
+        if not ray.is_initialized():
+            ray.init(address="auto", log_to_driver=False)
+    except ConnectionError as error:
+        raise AdvmaskError(
+            "found no Ray cluster; start one with `ray start --head`, or name one in RAY_ADDRESS"
+        ) from error
+
+
+def detect_parquet(
+    source: Folder,
+    output: Folder,
+    detector: Folder | None = None,
+    model: Folder | None = None,
+    *,
+    workers: int,
+    cpus_per_worker: int = 1,
+    text_column: str | None = None,
+    pair_column: str | None = None,
+    progress: bool = False,
+    work: Folder | None = None,
+    **options: Any,
+) -> dict[str, int]:
+    """Writes the records of `advmask detect`, and returns how many there are: `rows`, and those
+    that are `adversarial`, `truncated` or have an `error`. Every machine must see the paths.
+
+    Args:
+        source: a Parquet file, or a folder of them.
+        output: a new folder, which appears when it is whole. Its files are in row order.
+        detector, model, options: as for `Detector.load`. With `device="cuda"`, each worker takes
+            a GPU.
+        work: a folder for finished work, kept afterwards. By default it is temporary, and beside
+            the output.
+    """
+    device, folder = str(options.get("device", "cpu")), Path(output).resolve()
+    if device not in _PART_ROWS:
+        raise AdvmaskError(f"Ray chooses the GPUs, so device must be cpu or cuda, not {device!r}")
+    if min(workers, cpus_per_worker) < 1:
+        raise AdvmaskError("workers and cpus_per_worker must be at least 1")
+    if folder.exists():
+        raise AdvmaskError(f"{output} exists already; name a new folder as the output")
+    if folder.is_relative_to(Path(source).resolve()):
+        raise AdvmaskError(f"{output} is inside the input; choose another output")
+    if detector is not None:  # fails now, not once the workers have started
+        storage.load(detector := Path(detector).resolve())
+    reading = ReadOptions(text_column=text_column, pair_column=pair_column)
+    with explaining_failure(str(source), reading):
+        dataset = _dataset(Path(source).resolve(strict=True))
+        parts = list(_parts(dataset, _PART_ROWS[device]))
+    columns = text_columns(str(source), dataset.schema.names, reading)
+    _connect()
+
+    unfinished = Path(f"{folder}.work", "parts")
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(unfinished)  # a stopped run's; its scores are in the journal
+    journal = Journal(Path(work).resolve() if work else unfinished.parent)
+    loading = {"folder": detector, "model": model and lasting_name(model), **options}
+    names = results.our_names(dataset.schema.names)
+    to_do = ray.data.from_items(parts, override_num_blocks=len(parts))
+    to_do.context.execution_no_progress_timeout_s = -1  # a part of long texts can take an hour
+    to_do.context.enable_progress_bars = progress
+    done = to_do.map_batches(
+        _Worker,
+        fn_constructor_args=(str(source), dataset, columns, names, unfinished, journal, loading),
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(
+            size=min(workers, len(parts)), max_tasks_in_flight_per_actor=1
+        ),
+        num_cpus=cpus_per_worker,
+        num_gpus=int(device == "cuda"),
+    )
+    counts = Counter[str]()
+    for outcome in done.iter_rows():
+        if problem := outcome.pop("problem"):
+            raise AdvmaskError(problem)
+        counts.update(outcome)
+    if not all((unfinished / _PART_NAME.format(**part)).exists() for part in parts):
+        raise AdvmaskError(f"this machine lacks what workers wrote in {unfinished}; share the disk")
+    for half_written in unfinished.glob(".*"):  # by a worker that died
+        half_written.unlink()
+    unfinished.rename(folder)
+    if not work:
+        journal.discard()
+    with contextlib.suppress(OSError):
+        unfinished.parent.rmdir()
+    return dict(counts)
