@@ -57,5 +57,5 @@ def gemm_gflops(device: str, dtype: torch.dtype) -> float:
     for backend in ("reference", "auto"):
         dense = layer_parts(backend, torch.device(device), dtype).Dense(weight, None)
         work = functools.partial(dense.forward, x, out)
-        best = min(best, *(seconds(work, device, 3) for _ in range(3)))
+        best = min(best, *(seconds(work, device, 3) for _ in range(10)))
     return 2 * rows * depth * columns / best / 1e9

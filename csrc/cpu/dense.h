@@ -3,7 +3,7 @@
 // A library packs the weights again on every call, which is most of its time when rows are few,
 // and it cannot gather the rows of open heads. Here a task takes a block of rows and a range of
 // panels. It copies its rows into tile order, where they stay in L2, and runs them against one
-// strip of a panel at a time, which stays in L1 while the next is prefetched from memory.
+// strip of a panel at a time, which stays in cache while the next is prefetched from memory.
 #pragma once
 
 #include "tile.h"
@@ -12,7 +12,9 @@ namespace advmask {
 namespace {
 
 constexpr Index kBlockRows = 144;
-constexpr Index kBlockDepth = kLanes == 16 ? 192 : 256;
+// AVX2 keeps a strip in L1. Processors with AVX-512 can feed it from their larger L2, and gain more
+// from writing the output less often.
+constexpr Index kBlockDepth = kLanes == 16 ? 768 : 256;
 
 // The rows of a block that take part in a product.
 struct RowList {
