@@ -37,7 +37,7 @@ def gated_attention(
     if key_mask is not None:
         _validation.check_key_mask(key_mask, k)
         key_mask = key_mask.contiguous()
-    longest = torch.sym_max(q.shape[2], k.shape[2])
+    longest = max(q.shape[2], k.shape[2])
     call = AttentionCall(q, k, v, gates, score_gates, key_mask, None, longest, _scale(scale, q))
     return _run(call, zero_gate_grad, backend)
 

@@ -218,12 +218,13 @@ def test_the_kernel_releases_the_gil(name, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_forked_dataloader_workers():
+    """Forward only: CUDA builds of torch refuse any backward pass in such a child."""
     cases, threads = [padded_case(CPU, queries=20 + i) for i in range(4)], torch.get_num_threads()
     torch.set_num_threads(2)  # a child that waited for the parent's OpenMP threads would hang
     try:
-        expected = list(map(both_passes, cases))
+        expected = list(map(call, cases))
         workers = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
-        found = list(torch.utils.data.DataLoader(cases, None, collate_fn=both_passes, **workers))
+        found = list(torch.utils.data.DataLoader(cases, None, collate_fn=call, **workers))
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
