@@ -79,9 +79,7 @@ class GatedModel(nn.Module):
         gates, score_gates = (g if g is None else torch.as_tensor(g) for g in (gates, score_gates))
         shape = self.num_layers, self.num_heads
         this_pass = hook.GatedPass(gates, score_gates, shape, self._backend)
-        output = self.model(*args, advmask_pass=this_pass, **kwargs)
-        this_pass.finish()
-        return output
+        return this_pass.run(self.model, args, kwargs)
 
     def remove(self) -> None:
         """Gives the model back the attention that it had."""

@@ -1,5 +1,6 @@
 """The attention and mask functions that `GatedModel` runs on. Importing this registers them."""
 
+import threading
 from typing import Any
 
 import torch
@@ -20,10 +21,21 @@ _REFUSED = {
     "softcap": "attention with soft-capped scores (softcap) is not supported",
     "s_aux": "attention with sinks (s_aux) is not supported",
 }
+_thread = threading.local()
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for name, reason in _REFUSED.items():
+        if options.get(name) is not None:
+            raise AdvmaskError(reason)
 
 
 class GatedPass:
-    """One forward pass's gates. It travels down as an argument, so threads share nothing."""
+    """One forward pass's gates.
+
+    It travels down as an argument, which gradient checkpointing keeps for its second run. Where a
+    model drops unknown arguments on the way, attention finds it on the thread.
+    """
 
     def __init__(
         self, gates: Tensor | None, score_gates: Tensor | None, shape: tuple[int, int], backend: str
@@ -32,7 +44,7 @@ class GatedPass:
         self._layers, self._heads = shape
         self.backend = backend
         self._called: list[nn.Module] = []
-        self._finished = False
+        self._finished = self.dropped = False
 
     def _layer_of(self, module: nn.Module) -> int:
         """Layers count by call, since ALBERT's share one module."""
@@ -61,10 +73,21 @@ class GatedPass:
             for gates in self._sites.values()
         ]
 
-    def finish(self) -> None:
-        self._finished = True
+    def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _check_options(kwargs)
+        outer, _thread.running = getattr(_thread, "running", None), self
+        try:
+            output = model(*args, advmask_pass=self, **kwargs)
+        finally:
+            _thread.running, self._finished = outer, True
         if len(self._called) != self._layers:
             raise self._unsupported(f"the gates reached {len(self._called)} layers")
+        if self.dropped and any(
+            part.training and getattr(part, "gradient_checkpointing", False)
+            for part in model.modules()
+        ):
+            raise AdvmaskError("this model would lose its gates under gradient checkpointing")
+        return output
 
     def _unsupported(self, finding: str) -> AdvmaskError:
         stated = f"its config has {self._layers} layers of {self._heads} heads"
@@ -114,11 +137,12 @@ def _attend(
     advmask_pass: GatedPass | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name, reason in _REFUSED.items():
-        if options.get(name) is not None:
-            raise AdvmaskError(reason)
+    _check_options(options)
     if advmask_pass is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        advmask_pass = getattr(_thread, "running", None)
+        if advmask_pass is None:  # the model was called directly
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        advmask_pass.dropped = True
     gates, score_gates = advmask_pass.gates_for(module, query)
     backend = advmask_pass.backend
     if feature := _beyond_the_kernel(module, query, key, value, attention_mask, options):

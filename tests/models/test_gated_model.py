@@ -14,6 +14,7 @@ from tests import tiny
 
 OLD = transformers.__version__.startswith("4.")
 needs_5 = pytest.mark.skipif(OLD, reason="GatedModel needs transformers 5")
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 FAMILIES = ["bert", "roberta", "distilbert", "albert", "vit"]
 TEXTS = ["a good film", "", "the actor is charmnig and the story is warm , funny and lovely !"]
 SITES = {"gates": ("value", "v_lin", "v_proj"), "score_gates": ("query", "q_lin", "q_proj")}
@@ -169,7 +170,6 @@ def test_attention_dropout_is_applied():
 
 
 @needs_5
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_gradient_checkpointing_keeps_each_layers_gates():
     model, inputs = stock(attention_probs_dropout_prob=0.0, hidden_dropout_prob=0.0)
     sites = random_gates(3, 3, 4)
@@ -243,11 +243,21 @@ def test_an_unsupported_model_is_refused(family, options, message):
 
 
 @needs_5
-def test_a_layer_that_the_gates_miss_is_noticed():
+def test_a_model_that_drops_unknown_arguments():
     model, inputs = stock()
     model.bert.encoder.layer[1].attention.self.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"advmask_pass": None}), with_kwargs=True
     )
+    assert_equals_plain(model, inputs, random_gates(3, 3, 4))
+    model.train().gradient_checkpointing_enable()
+    with pytest.raises(AdvmaskError, match="would lose its gates under gradient checkpointing"):
+        GatedModel(model)(**inputs, gates=torch.ones(3, 4))
+
+
+@needs_5
+def test_a_layer_that_the_gates_miss_is_noticed():
+    model, inputs = stock()
+    model.bert.encoder.layer[1].attention.self.config = copy.copy(model.config)  # stays eager
     with pytest.raises(AdvmaskError, match="3 layers of 4 heads, but the gates reached 2"):
         GatedModel(model)(**inputs, gates=torch.ones(3, 4))
 
