@@ -32,11 +32,6 @@ from .journal import Journal
 from .models.loading import lasting_name
 from .texts import problem_with
 
-try:
-    import ray.data
-except ImportError as error:
-    raise AdvmaskError('detecting on Ray needs `pip install ".[ray]"`') from error
-
 __all__ = ["detect_parquet"]
 
 _PART_ROWS = {"cpu": 1024, "cuda": 16384}
@@ -127,7 +122,13 @@ def _parts(dataset: Any, size: int) -> Iterator[dict[str, int]]:
         yield {"file": 0, "start": 0, "stop": 0, "row": 0}
 
 
-def _connect() -> None:
+def _connected_ray() -> Any:
+    try:
+        import ray.data
+    except ImportError as error:
+        raise AdvmaskError(
+            "this needs Ray; run `pip install '.[ray]'` in advmask's folder"
+        ) from error
     try:
         if not ray.is_initialized():
             ray.init(address="auto", log_to_driver=False)
@@ -135,6 +136,7 @@ def _connect() -> None:
         raise AdvmaskError(
             "found no Ray cluster; start one with `ray start --head`, or name one in RAY_ADDRESS"
         ) from error
+    return ray
 
 
 def detect_parquet(
@@ -178,7 +180,7 @@ def detect_parquet(
         dataset = _dataset(Path(source).resolve(strict=True))
         parts = list(_parts(dataset, _PART_ROWS[device]))
     columns = text_columns(str(source), dataset.schema.names, reading)
-    _connect()
+    ray = _connected_ray()
 
     unfinished = Path(f"{folder}.work", "parts")
     with contextlib.suppress(FileNotFoundError):

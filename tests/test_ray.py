@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -9,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from advmask import AdvmaskError
+from advmask import ray as on_ray
 from advmask.cli import main
 from advmask.texts import MOST_CHARACTERS
 from tests import tiny
@@ -20,8 +22,6 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
 ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")
-
-from advmask import ray as on_ray  # noqa: E402
 
 ROWS = 1500
 
@@ -217,3 +217,9 @@ def test_mistakes_are_met_before_any_work(source, folder, monkeypatch, capsys, w
     monkeypatch.setattr(ray, "init", mock.Mock(side_effect=ConnectionError))
     assert detect(source, "out", folder, "--ray", 2, *words) == 1
     assert message in capsys.readouterr().err
+
+
+def test_without_ray_the_error_names_the_extra(source, folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray.data", None)
+    with pytest.raises(AdvmaskError, match=r"pip install '\.\[ray\]'"):
+        on_ray.detect_parquet(source, tmp_path / "out", folder, workers=1)
