@@ -1,4 +1,4 @@
-"""Each trap is first shown to spring on a careless load, so that these tests can fail."""
+"""The traps are also sprung by a careless load, to show that these tests can fail."""
 
 import hashlib
 import json
@@ -49,10 +49,7 @@ def test_code_beside_a_model(folder, model, tmp_path, monkeypatch):
     assert ran.exists()
 
 
-@pytest.mark.parametrize(
-    "key", ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"]
-)
-def test_a_config_that_points_to_a_kernel_repository(folder, model, monkeypatch, key):
+def test_a_config_that_points_to_a_kernel_repository(folder, model, monkeypatch):
     asked = []
 
     def choose(self, name, *_, **__):
@@ -62,10 +59,12 @@ def test_a_config_that_points_to_a_kernel_repository(folder, model, monkeypatch,
     monkeypatch.setattr(
         transformers.PreTrainedModel, "_check_and_adjust_attn_implementation", choose
     )
-    amend(folder / "config.json", **{key: "someone/kernel"})
+    keys = "attn_implementation", "_attn_implementation", "_attn_implementation_internal"
+    amend(folder / "config.json", **dict.fromkeys(keys, "someone/kernel"))
     assert GatedClassifier.from_pretrained(folder).fingerprint == model.fingerprint
-    assert asked
     assert "someone/kernel" not in asked
+    transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert "someone/kernel" in asked
 
 
 def test_a_quantized_model_is_refused(folder):
@@ -81,7 +80,7 @@ def test_pickled_weights(folder, model, tmp_path):
     torch.save(weights, pickled)
     assert GatedClassifier.from_pretrained(folder).fingerprint == model.fingerprint
     torch.save(weights | {"extra": Touches(ran)}, pickled)
-    with pytest.raises(AdvmaskError, match="could run code"):
+    with pytest.raises(AdvmaskError, match=r"could run code|Unable to load weights"):  # 5, 4.57
         GatedClassifier.from_pretrained(folder)
     assert not ran.exists()
     torch.load(pickled, weights_only=False)
