@@ -1,0 +1,205 @@
+"""The thesis's analyses of a set of authentic and adversarial texts."""
+
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.manifold import TSNE
+
+from ..attacks.records import AttackRecord
+from ..detection.detector import Detector
+from ..detection.features import features
+from ..detection.probing import Probe, probe_resumably
+from ..errors import AdvmaskError
+from ..journal import Journal
+from ..models.classifier import GatedClassifier
+from ..texts import Text, checked_texts, text_list
+from .gradcam import critical, grad_cam, mask_columns
+from .parses import parser_from
+from .report import Plot, Report, render
+from .roles import head_roles
+from .subject import Subject
+
+ByGroup = dict[str, dict[str, Any]]
+_LEAST_TEXTS = 4
+
+
+def _records(items: Iterable[Any], name: str) -> list[AttackRecord]:
+    """A plain text stands as its own source."""
+    items = text_list(items, name)
+    originals, texts = (
+        checked_texts([getattr(item, part, item) for item in items], name)
+        for part in ("original", "perturbed")
+    )
+    attacks = (str(getattr(item, "attack", None) or name) for item in items)
+    return list(map(AttackRecord, originals, texts, attacks))
+
+
+def _layer_groups(layers: int) -> dict[str, np.ndarray]:
+    """Four as in the thesis, or three if only that makes them equal."""
+    count = 3 if layers % 4 and not layers % 3 else min(4, layers)
+    groups = np.array_split(np.arange(layers), count)
+    return {"–".join(dict.fromkeys((str(g[0] + 1), str(g[-1] + 1)))): g for g in groups}
+
+
+class Analysis(Report):
+    """Displays in a notebook. Methods give data under "authentic" and "adversarial", with one
+    row a text.
+
+    Args:
+        detector: or a classifier, which allows all but `layer_predictions` and `refereeing_heads`.
+        adversarial: texts, or records, whose `.original` shows the perturbed words and whose
+            `.attack` groups the refereeing heads.
+        parses: a CoNLL-U file, "spacy:NAME" or a loaded spaCy pipeline, for the syntactic role.
+        work: a folder for finished masks, from which a stopped run goes on.
+    """
+
+    def __init__(
+        self,
+        detector: Detector | GatedClassifier,
+        authentic: Iterable[Text],
+        adversarial: Iterable[Any] = (),
+        *,
+        parses: Any = None,
+        seed: int = 0,
+        progress: bool = False,
+        work: str | os.PathLike[str] | None = None,
+    ) -> None:
+        given = {"authentic": authentic, "adversarial": adversarial}
+        self._groups = {name: found for name in given if (found := _records(given[name], name))}
+        if (count := sum(map(len, self._groups.values()))) < _LEAST_TEXTS:
+            raise AdvmaskError(f"an analysis needs at least {_LEAST_TEXTS} texts, not {count}")
+        self._parser = None if parses is None else parser_from(parses)
+        self._subject = Subject.of(detector)
+        self._seed, self._progress, self._journal = seed, progress, Journal(work)
+
+    @functools.cached_property
+    def _probes(self) -> dict[str, Probe]:
+        model, settings = self._subject.model, (self._subject.masks, self._progress, self._journal)
+        return {
+            name: probe_resumably(model, [record.perturbed for record in records], *settings)
+            for name, records in self._groups.items()
+        }
+
+    @functools.cached_property
+    def _roles(self) -> ByGroup:
+        return {
+            name: head_roles(self._subject.model, records, self._parser, self._progress)
+            for name, records in self._groups.items()
+        }
+
+    @property
+    def _mask_columns(self) -> slice | None:
+        model, _, judge = self._subject
+        return mask_columns(judge.profile, model.num_layers, model.num_heads) if judge else None
+
+    def open_heads(self) -> dict[str, np.ndarray]:
+        """How many heads each text's subnetwork keeps."""
+        return {name: found.active.sum((1, 2)).numpy() for name, found in self._probes.items()}
+
+    def mask_map(self) -> ByGroup:
+        """Each text's `gates`, their t-SNE `point`, and the predicted `label`."""
+        gates = [self._subject.masks.gates(found.p).numpy() for found in self._probes.values()]
+        vectors = np.concatenate([part.reshape(len(part), -1) for part in gates])
+        perplexity = min(30, (len(vectors) - 1) / 3)
+        # The default start, from principal components, divides by 0 when all masks are equal.
+        tsne = TSNE(perplexity=perplexity, init="random", random_state=self._seed % 2**32)
+        points = np.split(tsne.fit_transform(vectors), [len(gates[0])])
+        labels = np.array(self._subject.model.labels)
+        return {
+            name: {"gates": own, "point": point, "label": labels[found.target.numpy()]}
+            for (name, found), own, point in zip(self._probes.items(), gates, points, strict=False)
+        }
+
+    def mutation(self) -> ByGroup:
+        """Whether the mutated subnetwork `changed` the class, and its `confidence` in the class
+        that the full network gives."""
+        results: ByGroup = {}
+        for name, found in self._probes.items():
+            probabilities = found.mutated_logits.softmax(1)
+            results[name] = {
+                "changed": (probabilities.argmax(1) != found.target).numpy(),
+                "confidence": probabilities.gather(1, found.target[:, None])[:, 0].numpy(),
+            }
+        return results
+
+    def layer_predictions(self) -> ByGroup:
+        """On the mutated subnetwork: whether each layer's auxiliary class `disagrees` with the
+        full network's, and, from the second layer on, whether it `switches`."""
+        if not (judge := self._subject.judge):
+            raise AdvmaskError("this needs a detector with the profile 'paper' or 'thesis'")
+        results: ByGroup = {}
+        for name, found in self._probes.items():
+            classes = judge.auxiliary(found.mutated_states)
+            results[name] = {
+                "disagrees": (classes != found.target[:, None]).numpy(),
+                "switches": (classes[:, 1:] != classes[:, :-1]).numpy(),
+            }
+        return results
+
+    def head_roles(self) -> ByGroup:
+        """[layers, heads]: the `role` that most texts give a head, and their `agreement`. By role:
+        the `share` of each head's strongest pairs that fit it, and the `chance` that any pair
+        does. `parsed` counts the texts that had a parse."""
+        return self._roles
+
+    def refereeing_heads(self) -> ByGroup:
+        """By attack, and for "authentic": its number of `texts`; the share of them in which each
+        of the `heads` referees; and `by_layers`, the refereeing heads in each group of layers as a
+        share of all heads."""
+        judge, columns = self._subject.judge, self._mask_columns
+        if not judge or not columns:
+            raise AdvmaskError("this needs a detector whose AdvNet reads the mask, such as 'paper'")
+        results: ByGroup = {}
+        for name, found in self._probes.items():
+            vectors = features(found, judge.auxiliary, judge.profile)
+            cam = grad_cam(judge.advnet, vectors, name == "adversarial")
+            refereeing = critical(cam)[:, columns].reshape(found.p.shape).numpy()
+            attacks = np.array([record.attack for record in self._groups[name]])
+            for attack in sorted(set(attacks.tolist())):
+                heads = refereeing[attacks == attack].mean(0)
+                groups = _layer_groups(len(heads)).items()
+                results[attack] = {
+                    "texts": int((attacks == attack).sum()),
+                    "heads": heads,
+                    "by_layers": {key: float(heads[g].sum() / heads.size) for key, g in groups},
+                }
+        return results
+
+    def _summary(self) -> dict[str, dict[str, str]]:
+        """The main figures, for reading."""
+        counts, mutation = self.open_heads(), self.mutation()
+        layers = self.layer_predictions() if self._subject.judge else None
+        summary = {}
+        for name, found in self._probes.items():
+            shares = {"mutation changes the class": mutation[name]["changed"]}
+            if layers:
+                shares["a layer disagrees"] = layers[name]["disagrees"].any(1)
+                shares["layers switch more than once"] = layers[name]["switches"].sum(1) > 1
+            summary[name] = {
+                "texts": str(len(found.p)),
+                "cut at the model's limit": str(int(found.truncated.sum())),
+                "open heads, median": f"{np.median(counts[name]):g} of {found.p[0].numel()}",
+                **{title: f"{flags.mean():.1%}" for title, flags in shares.items()},
+            }
+        return summary
+
+    def _plots(self) -> Iterator[Plot]:
+        from . import analysis_plots as draw
+
+        model = self._subject.model
+        yield draw.open_heads(self.open_heads(), model.num_layers * model.num_heads)
+        yield draw.mask_map(self.mask_map())
+        yield draw.mutation(self.mutation())
+        if self._subject.judge:
+            yield draw.layer_predictions(self.layer_predictions())
+        yield draw.head_roles(self.head_roles())
+        if self._mask_columns:
+            yield draw.refereeing_heads(self.refereeing_heads())
+
+    def _body(self) -> str:
+        return render(
+            "analysis.html", subject=self._subject, summary=self._summary(), plots=self._plots()
+        )
