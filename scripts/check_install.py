@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ROUTES = ("wheel", "sdist", "git", "oldest")
-TEXTS = ("a charming and often affecting journey", "a chamring and often affceting journey")
+TEXTS = {"a charming and often affecting journey": "POSITIVE", "a tierd , dull mess": "NEGATIVE"}
 EXTRAS_ONLY = {"accelerate", "datasets", "matplotlib", "ray", "spacy", "textattack"}
 OLDEST_FOR_GATED_MODEL = "transformers==5.0.0"
 GATED_MODEL_TESTS = "tests/models/test_gated_model.py"
@@ -83,7 +83,8 @@ def detect(environment: Environment) -> list[float]:
     """The bundled detector's scores. A named backend runs or raises, so they are the kernel's."""
     lines = environment.run("advmask", "detect", "--backend", "cpu", "--format", "jsonl", *TEXTS)
     records = [json.loads(line) for line in lines.splitlines()]
-    require([record["adversarial"] for record in records] == [False, True], f"detect gave\n{lines}")
+    labels = [record["predicted_label"] for record in records if not record["error"]]
+    require(labels == list(TEXTS.values()), f"detect gave\n{lines}")
     return [record["score"] for record in records]
 
 
