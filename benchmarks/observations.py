@@ -52,6 +52,7 @@ def _group(analysis: Analysis, name: str) -> dict[str, Any]:
         "roles": {
             role: {
                 "heads by layer": (roles["role"] == role).sum(1).tolist(),
+                "heads beyond chance": int((roles["role_beyond_chance"] == role).sum()),
                 "share of strongest pairs by layer": _rounded(roles["share"][role].mean(1)),
                 "share of strongest pairs": _rounded(roles["share"][role].mean()),
                 "share of all pairs": _rounded(chance),

@@ -142,7 +142,8 @@ class Analysis(Report):
     def head_roles(self) -> ByGroup:
         """[layers, heads]: the `role` that most texts give a head, and their `agreement`. By role:
         the `share` of each head's strongest pairs that fit it, and the `chance` that any pair
-        does. `parsed` counts the texts that had a parse."""
+        does; a head's `role_beyond_chance` is where these differ most. `parsed` counts the texts
+        that had a parse."""
         return self._roles
 
     def refereeing_heads(self) -> ByGroup:
@@ -196,6 +197,7 @@ class Analysis(Report):
         if self._subject.judge:
             yield draw.layer_predictions(self.layer_predictions())
         yield draw.head_roles(self.head_roles())
+        yield draw.roles_beyond_chance(self.head_roles())
         if self._mask_columns:
             yield draw.refereeing_heads(self.refereeing_heads())
 

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from .drawing import FILLS, LINES, panels, plain, whole_ticks
@@ -91,12 +92,12 @@ def layer_predictions(groups: ByGroup) -> Plot:
     return Plot("layers", "Disagreement and switches by layer", reading, figure)
 
 
-def head_roles(groups: ByGroup) -> Plot:
+def _stacked_roles(groups: ByGroup, field: str) -> Figure:
     figure, axes = panels(len(groups), height=3.6, sharey=True)
     for panel, (name, group) in zip(axes, groups.items(), strict=True):
-        layers, below = 1 + np.arange(len(group["role"])), 0
+        layers, below = 1 + np.arange(len(group[field])), 0
         for role, fill in zip((*ROLES, NO_ROLE), FILLS, strict=True):
-            heads = (group["role"] == role).sum(1)
+            heads = (group[field] == role).sum(1)
             panel.bar(layers, heads, bottom=below, label=role, **fill)
             below = below + heads
         panel.set_xlabel("layer")
@@ -105,11 +106,24 @@ def head_roles(groups: ByGroup) -> Plot:
     axes[0].set_ylabel("heads")
     keys = axes[0].get_legend_handles_labels()
     figure.legend(*keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return figure
+
+
+def head_roles(groups: ByGroup) -> Plot:
     reading = (
         "A bar splits a layer's heads by the kind of token pair that is commonest among the 20% "
         "that each attends to most. Syntactic needs a parse, and perturbed the attack's source."
     )
-    return Plot("roles", "Head roles by layer", reading, figure)
+    return Plot("roles", "Head roles by layer", reading, _stacked_roles(groups, "role"))
+
+
+def roles_beyond_chance(groups: ByGroup) -> Plot:
+    reading = (
+        "Here a head takes the role that it favours most over a head that picks pairs at random, "
+        "so a kind of pair cannot win just by being common in the texts."
+    )
+    figure = _stacked_roles(groups, "role_beyond_chance")
+    return Plot("roles-beyond-chance", "Head roles beyond chance", reading, figure)
 
 
 def refereeing_heads(attacks: ByGroup) -> Plot:

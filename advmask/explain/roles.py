@@ -70,6 +70,11 @@ def pairs_by_role(
     return np.stack([pairs[role] for role in ROLES]), links is not None
 
 
+def _leader(by_role: np.ndarray) -> np.ndarray:
+    """Counted from 1; 0 where no role is above 0."""
+    return np.where(by_role.max(-1) > 0, by_role.argmax(-1) + 1, 0)
+
+
 def head_roles(
     model: GatedClassifier, records: list[AttackRecord], parser: Parser | None, progress: bool
 ) -> dict[str, Any]:
@@ -86,15 +91,16 @@ def head_roles(
             for weights in attention_by_layer(model, record.perturbed)
         ]
         share = torch.stack(by_layer).numpy()
-        winner = np.where(share.any(2), share.argmax(2) + 1, 0)
-        votes += winner[..., None] == np.arange(len(names))
+        votes += _leader(share)[..., None] == np.arange(len(names))
         shares.append(share)
         chances.append(pairs.mean((1, 2)))
         parsed += has_parse
+    share, chance = np.mean(shares, 0), np.mean(chances, 0)
     return {
         "role": names[votes.argmax(2)],
+        "role_beyond_chance": names[_leader(share - chance)],
         "agreement": votes.max(2) / len(records),
-        "share": dict(zip(ROLES, np.moveaxis(np.mean(shares, 0), 2, 0), strict=True)),
-        "chance": dict(zip(ROLES, np.mean(chances, 0).tolist(), strict=True)),
+        "share": dict(zip(ROLES, np.moveaxis(share, 2, 0), strict=True)),
+        "chance": dict(zip(ROLES, chance.tolist(), strict=True)),
         "parsed": parsed,
     }

@@ -87,7 +87,7 @@ def test_a_classifier_alone_gives_the_mask_views_even_of_equal_empty_texts(model
     analysis = Analysis(model, [""] * 4)
     assert np.isfinite(analysis.mask_map()["authentic"]["point"]).all()
     names = [path.stem for path in analysis.save_figures(tmp_path, "svg")]
-    assert names == ["open-heads", "mask-map", "mutation", "roles"]
+    assert names == ["open-heads", "mask-map", "mutation", "roles", "roles-beyond-chance"]
     for method in (analysis.layer_predictions, analysis.refereeing_heads):
         with pytest.raises(advmask.AdvmaskError, match="needs a detector"):
             method()

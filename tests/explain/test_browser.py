@@ -68,7 +68,7 @@ def seen(request, tmp_path_factory):
 @pytest.mark.parametrize("frame", FRAMES)
 def test_figures_are_drawn_from_the_file_and_fit(seen, frame):
     page = seen[frame]
-    assert page["drawn"] == [True] * 6 and page["overflow"] == 0
+    assert page["drawn"] == [True] * (7 if frame == "set" else 6) and page["overflow"] == 0
     assert set(page["links"]) == {"data:image/svg+xml;base64"}
     assert len(page["captions"]) >= 6 and all(len(text) > 60 for text in page["captions"])
 

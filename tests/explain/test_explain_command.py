@@ -54,7 +54,7 @@ def test_a_data_set(explain, folder, tmp_path):
     files = "--data", "data.jsonl", "--adversarial", "attacks.jsonl", "--output", "r.html"
     out = explain(*files, "--detector", folder).out
     assert out.splitlines()[1].split() == ["texts", "7", "1"]
-    assert (tmp_path / "r.html").read_text().count("<img") == 6
+    assert (tmp_path / "r.html").read_text().count("<img") == 7
     assert not (tmp_path / "r.html.work").exists()
 
 

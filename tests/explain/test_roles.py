@@ -104,6 +104,18 @@ def test_planted_heads_get_their_roles(model, monkeypatch):
     record = AttackRecord(text.replace("is a", "was one"), text)
     found = roles.head_roles(model, [record, record], None, progress=False)
     assert found["role"][:2].tolist() == [["positional", "delimiter"], ["perturbed", "punctuation"]]
+    assert found["role_beyond_chance"].tolist() == found["role"].tolist()
     assert found["share"]["perturbed"][1, 0] == 1 and found["share"]["syntactic"].max() == 0
     assert found["chance"]["perturbed"] == pytest.approx(1 - 0.8**2)
     assert (found["agreement"] == 1).all() and found["parsed"] == 0
+
+
+def test_a_common_kind_of_pair_wins_the_count_but_not_beyond_chance(model, monkeypatch):
+    # Of twenty strong pairs, ten hold [CLS] (chance 36%) and nine are neighbours (18%).
+    weights = torch.zeros(10, 10)
+    weights[0, 2:] = weights[2:4, 0] = weights[2, 1] = weights[3, 2] = weights[3, 3] = 1
+    weights[range(1, 8), range(2, 9)] = 1
+    monkeypatch.setattr(roles, "attention_by_layer", lambda *_: [weights.expand(2, 10, 10)] * 3)
+    record = AttackRecord(*["the film is a good story and very"] * 2)
+    found = roles.head_roles(model, [record], None, progress=False)
+    assert (found["role"][0, 0], found["role_beyond_chance"][0, 0]) == ("delimiter", "positional")
