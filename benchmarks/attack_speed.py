@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from advmask import AttackConfig, GatedClassifier
-from advmask.attacks.runner import attempts
+from advmask.attacks.runner import Attacker
 from advmask.journal import Journal
 from advmask.models.loading import load_classifier
 from benchmarks import machine, workloads
@@ -51,7 +51,9 @@ def _measure(name: str, texts: list[str], scratch: str) -> dict[str, Any]:
         return _rate(lambda: sum(recipe.attack(*row).num_queries for row in rows))
 
     def ours() -> int:
-        by_text = attempts(model, texts, _CHARACTER_ATTACKS, AttackConfig(), 1, False, Journal())
+        by_text = Attacker(model, AttackConfig(), False, Journal()).attempts(
+            texts, _CHARACTER_ATTACKS, 1
+        )
         return sum(outcome.queries for outcomes in by_text for outcome in outcomes)
 
     return {

@@ -35,11 +35,20 @@ def model_folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def detector(model_folder):
+def fitted(model_folder, profile):
     texts = tiny.reviews(100)[0]
     records = [AttackRecord(text, tiny.misspelt(text)) for text in texts]
-    return Detector.fit(GatedClassifier.from_pretrained(model_folder), texts, records)
+    return Detector.fit(GatedClassifier.from_pretrained(model_folder), texts, records, profile)
+
+
+@pytest.fixture(scope="session")
+def detector(model_folder):
+    return fitted(model_folder, "paper")
+
+
+@pytest.fixture(scope="session")
+def fast_detector(model_folder):
+    return fitted(model_folder, "fast")
 
 
 @pytest.fixture(scope="session")

@@ -47,10 +47,11 @@ def test_masks_equal_a_plain_loop(stock, real, site):
     assert torch.equal(masks.active[1], active)
 
 
-def test_the_bundled_detector(real):
-    assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 2_000_000
+@pytest.mark.parametrize("profile", [None, "paper"])
+def test_the_bundled_detectors(real, profile):
+    assert sum(path.stat().st_size for path in BUNDLED.glob("*/*")) < 2_000_000
     texts = ["a charming and often affecting journey", "a chamring and often affceting journey"]
-    assert Detector.load(model=real).predict(texts).tolist() == [False, True]
+    assert Detector.load(model=real, profile=profile).predict(texts).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ import string
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 GOOD = ["good", "great", "lovely", "charming", "warm", "funny"]
 BAD = ["bad", "dull", "boring", "awful", "cold", "tired"]
@@ -37,6 +37,7 @@ def tokenizer(types=True):
     special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
     words = dict.fromkeys([*special, *letters, *GOOD, *BAD, *PLAIN, *",.!"])
     backend = Tokenizer(models.WordPiece({w: i for i, w in enumerate(words)}, unk_token="[UNK]"))
+    backend.decoder = decoders.WordPiece()
     backend.normalizer = normalizers.BertNormalizer()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))

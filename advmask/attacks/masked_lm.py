@@ -2,16 +2,32 @@
 
 from collections.abc import Iterator
 from random import Random
+from typing import Any
 
 import torch
 
-from ..models.loading import explaining_failure
+from advmask_kernels._encoder.stack import layer_parts
+
+from ..models.loading import explaining_failure, load_config, load_model
+from ..models.tokenizing import whole_words
 from .draft import Draft, Edit
-from .neighbours import whole_words
 from .transformations import other_words
 
 _CONTEXT_CHARACTERS = 200  # on each side of the mask
 _REPLACEMENTS, _FILLS_PER_CLARE_ACTION = 12, 5
+
+
+def _pack_weights(linear: torch.nn.Linear) -> None:
+    """A fill has few rows, where our product is several times faster than the library's."""
+    weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
+    dense = layer_parts("auto", weight.device, weight.dtype).Dense(weight.contiguous(), bias)
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        out = x.new_empty(*x.shape[:-1], len(weight))
+        dense.forward(x.reshape(-1, x.shape[-1]).contiguous(), out.view(-1, len(weight)))
+        return out
+
+    linear.forward = forward  # type: ignore[method-assign, assignment]
 
 
 class MaskedLM:
@@ -20,12 +36,15 @@ class MaskedLM:
 
         with explaining_failure(name):
             self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, report = AutoModelForMaskedLM.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+            model, report = load_model(
+                AutoModelForMaskedLM, name, load_config(name), output_loading_info=True
             )
             if report["missing_keys"]:
                 raise ValueError("it has no trained masked-LM head")
         self._model = model.to(device).eval()
+        for module in self._model.modules():
+            if type(module) is torch.nn.Linear and device.type == "cpu":
+                _pack_weights(module)
         words = whole_words(self._tokenizer)
         self._ids, self._words = torch.tensor(list(words), device=device), list(words.values())
 
@@ -48,7 +67,13 @@ class MaskedLM:
         place = int((ids == self._tokenizer.mask_token_id).int().argmax())
         reach = (self._model.config.max_position_embeddings - 2) // 2
         first = max(0, place - reach)
-        logits = self._model(ids[None, first : place + reach]).logits[0, place - first, self._ids]
+
+        def only_the_mask(_module: object, _inputs: object, output: Any) -> None:
+            output["last_hidden_state"] = output[0][:, place - first, None]
+
+        # The head is a third of the work, and only this one place needs it.
+        with self._model.base_model.register_forward_hook(only_the_mask):
+            logits = self._model(ids[None, first : place + reach]).logits[0, 0, self._ids]
         likeliest = logits.topk(min(2 * count, len(self._words))).indices.tolist()
         return other_words(draft.word(index), (self._words[i] for i in likeliest), count)
 

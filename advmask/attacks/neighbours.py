@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +11,10 @@ from torch import Tensor
 
 from ..errors import AdvmaskError
 from ..models.classifier import GatedClassifier
+from ..models.tokenizing import whole_words
 
 Neighbours = Callable[[str], Sequence[str]]
 _NEAREST = 50
-
-
-def whole_words(tokenizer: Any) -> dict[int, str]:
-    """The tokens that are a word by themselves, by id, as plain text with no `##` or `Ġ`."""
-    ids = sorted(tokenizer.get_vocab().values())
-    texts = (text.strip() for text in tokenizer.backend_tokenizer.decode_batch([[i] for i in ids]))
-    words = {
-        i: text for i, text in zip(ids, texts, strict=True) if len(text) > 1 and text.isalpha()
-    }
-    again = tokenizer([f" {word}" for word in words.values()], add_special_tokens=False).input_ids
-    return {i: word for (i, word), back in zip(words.items(), again, strict=True) if back == [i]}
 
 
 def _by_cosine(words: list[str], vectors: Tensor) -> Neighbours:

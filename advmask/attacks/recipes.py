@@ -12,21 +12,26 @@ from ..models.classifier import GatedClassifier
 from . import transformations as simple
 from .masked_lm import MaskedLM
 from .names import ATTACKS
-from .neighbours import neighbours_in_file, neighbours_in_model
+from .neighbours import Neighbours, neighbours_in_file, neighbours_in_model
 from .records import AttackConfig
 from .search import Recipe
 from .transformations import Transformation, replacing
 from .wordnet import load_wordnet
 
 log = logging.getLogger(__name__)
+_RESOURCE_OF = {
+    **dict.fromkeys(("synonym", "antonym", "pwws"), "wordnet"),
+    **dict.fromkeys(("embedding", "textfooler"), "vectors"),
+    **dict.fromkeys(("masked-lm", "clare"), "masked_lm"),
+}
 
 
 class Recipes:
-    """Loads each resource at most once. `versions` tells apart the ones that were loaded."""
+    """Loads each resource at most once."""
 
     def __init__(self, model: GatedClassifier, config: AttackConfig) -> None:
         self._model, self._config = model, config
-        self.versions: dict[str, str] = {}
+        self._versions: dict[str, str] = {}
         self._failures: dict[str, AdvmaskError] = {}
         self._loaded: dict[str, Any] = {}
 
@@ -42,22 +47,29 @@ class Recipes:
             digest = hashlib.sha256()
             for part in content(self._loaded[name]):
                 digest.update(part)
-            self.versions[name] = digest.hexdigest()
+            self._versions[name] = digest.hexdigest()
         return self._loaded[name]
 
-    def _wordnet(self, relation: str, most: int) -> Transformation:
+    def _wordnet(self, relation: str) -> Neighbours:
         load = functools.partial(load_wordnet, self._config.wordnet)
         table = getattr(self._resource("wordnet", load, lambda w: [repr(w).encode()]), relation)
-        return replacing(lambda word: table.get(word, []), most)
+        return lambda word: table.get(word, [])
 
-    def _neighbours(self, most: int) -> Transformation:
+    def _neighbours(self) -> Neighbours:
+        found: Neighbours
         if path := self._config.vectors:
             load = functools.partial(neighbours_in_file, path)
-            return replacing(
-                self._resource("vectors", load, lambda _: [Path(path).read_bytes()]), most
-            )
-        load = functools.partial(neighbours_in_model, self._model)
-        return replacing(self._resource("embeddings", load, lambda _: []), most)
+            found = self._resource("vectors", load, lambda _: [Path(path).read_bytes()])
+        else:
+            load = functools.partial(neighbours_in_model, self._model)
+            found = self._resource("embeddings", load, lambda _: [])
+        return found
+
+    def related_words(self) -> tuple[Neighbours, list[str | None]]:
+        """A word's synonyms and nearest neighbours, and the hashes of their resources."""
+        synonyms, neighbours = self._wordnet("synonyms"), self._neighbours()
+        versions = [self._versions.get(name) for name in ("wordnet", "vectors")]
+        return lambda word: [*synonyms(word), *neighbours(word)[:8]], versions
 
     def _masked_lm(self) -> MaskedLM:
         load = functools.partial(MaskedLM, self._config.masked_lm, self._model.device)
@@ -73,18 +85,22 @@ class Recipes:
             "homoglyph": lambda: simple.homoglyph,
             "word-delete": lambda: simple.delete_word,
             "word-swap": lambda: simple.swap_words,
-            "synonym": lambda: self._wordnet("synonyms", 12),
-            "antonym": lambda: self._wordnet("antonyms", 12),
-            "embedding": lambda: self._neighbours(12),
+            "synonym": lambda: replacing(self._wordnet("synonyms"), 12),
+            "antonym": lambda: replacing(self._wordnet("antonyms"), 12),
+            "embedding": lambda: replacing(self._neighbours(), 12),
             "masked-lm": lambda: self._masked_lm().replace,
             "clare": lambda: self._masked_lm().replace_insert_or_merge,
-            "pwws": lambda: self._wordnet("synonyms", 12),
-            "textfooler": lambda: self._neighbours(25),
+            "pwws": lambda: replacing(self._wordnet("synonyms"), 12),
+            "textfooler": lambda: replacing(self._neighbours(), 25),
         }
         if name not in ATTACKS:
             raise AdvmaskError(f"there is no attack {name!r}; choose from {', '.join(ATTACKS)}")
         ranking = {"pwws": "pwws", "textfooler": "deletion"}.get(name, "gradient")
         return Recipe(name, transformations[name](), ranking)
+
+    def version(self, recipe: Recipe) -> tuple[str, str | None]:
+        """Its name, and a hash of the resource that it reads."""
+        return recipe.name, self._versions.get(_RESOURCE_OF.get(recipe.name, ""))
 
     def chosen(self, names: Sequence[str] | None) -> list[Recipe]:
         """The named attacks, or else all that have their resources."""

@@ -3,11 +3,12 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from random import Random
 from typing import Any
 
+from ..detection.detector import Detector
 from ..errors import AdvmaskError
 from ..journal import Journal
 from ..models.classifier import GatedClassifier
@@ -16,10 +17,10 @@ from .draft import Draft
 from .recipes import Recipes
 from .records import AttackConfig, AttackRecord
 from .saliency import Source, study
-from .search import Asking, Outcome, Recipe, Result, Search
+from .search import Answer, Asking, Outcome, Recipe, Result, Search
 
 # How many searches run side by side. They are also one piece of saved work.
-_SEARCHES = {"cpu": 32, "cuda": 1024}
+_SEARCHES = {"cpu": 16, "cuda": 1024}
 
 
 def attack(
@@ -40,77 +41,112 @@ def attack(
             Otherwise it gets every attack.
         work: a folder for finished work, from which a stopped run goes on.
     """
-    by_text = attempts(
-        model, texts, attacks, config or AttackConfig(), tries, progress, Journal(work)
-    )
+    attacker = Attacker(model, config or AttackConfig(), progress, Journal(work))
+    by_text = attacker.attempts(texts, attacks, tries)
     return [outcome.record for outcomes in by_text for outcome in outcomes if outcome.record]
 
 
-def attempts(
-    model: GatedClassifier,
-    texts: Iterable[Text],
-    attacks: Sequence[str] | None,
-    config: AttackConfig,
-    tries: int | None,
-    progress: bool,
-    journal: Journal,
-) -> Iterator[list[Outcome]]:
-    """Each text's outcomes, failures included."""
-    if tries is not None and tries < 1:
-        raise AdvmaskError(f"tries must be at least 1, not {tries}")
-    texts, maker = checked_texts(texts), Recipes(model, config)
-    recipes = maker.chosen(attacks)
-    settings = "attack", model._identity, [r.name for r in recipes], maker.versions, config, tries
-    size = -(-_SEARCHES[model.device.type] // (1 if tries else len(recipes)))
-    compute = functools.partial(_attack_chunk, model, recipes, config, tries)
-    for outcomes in journal.by_text(
-        settings, texts, size, compute, "attacking" if progress else None
-    ):
-        yield [
-            Outcome(name, n, saved and AttackRecord.from_json(saved)) for name, n, saved in outcomes
-        ]
+class Attacker:
+    """Holds a classifier's attack resources from one set of texts to the next."""
+
+    def __init__(
+        self, model: GatedClassifier, config: AttackConfig, progress: bool, journal: Journal
+    ) -> None:
+        self.model, self.config, self.progress, self.journal = model, config, progress, journal
+        self.recipes = Recipes(model, config)
+
+    def attempts(
+        self,
+        texts: Iterable[Text],
+        attacks: Sequence[str] | None,
+        tries: int | None,
+        *,
+        push_to: float = 0.0,
+        evade: Detector | None = None,
+    ) -> Iterator[list[Outcome]]:
+        """Each text's outcomes, failures included, computed as they are drawn.
+
+        Args:
+            push_to: a search goes on towards this confidence, but a text gets no further try once
+                the configured one was reached.
+            evade: a detector that a success must also pass.
+        """
+        if tries is not None and tries < 1:
+            raise AdvmaskError(f"tries must be at least 1, not {tries}")
+        texts, recipes = checked_texts(texts), self.recipes.chosen(attacks)
+        versions = [self.recipes.version(recipe) for recipe in recipes]
+        goal = self.config, tries, push_to, evade and evade._identity
+        size = -(-_SEARCHES[self.model.device.type] // (1 if tries else len(recipes)))
+        compute = functools.partial(self._attack_chunk, recipes, tries, push_to, evade)
+        settings = "attack", self.model._identity, versions, goal
+        title = "attacking" if self.progress else None
+        for outcomes in self.journal.by_text(settings, texts, size, compute, title):
+            yield [
+                Outcome(name, queries, list(map(AttackRecord.from_json, stages)), succeeded)
+                for name, queries, stages, succeeded in outcomes
+            ]
+
+    def _attack_chunk(
+        self,
+        recipes: list[Recipe],
+        tries: int | None,
+        push_to: float,
+        evade: Detector | None,
+        texts: list[Text],
+    ) -> list[list[Any]]:
+        model, least = self.model, self.config.min_confidence
+        config = replace(self.config, min_confidence=max(least, push_to))
+        unknown = model.tokenizer.unk_token or ""
+
+        def until_one_succeeds(source: Source, some: list[Recipe]) -> Asking[list[Outcome]]:
+            outcomes = []
+            for recipe in some:
+                outcome = yield from Search(source, recipe, config, unknown).run()
+                outcomes.append(outcome)
+                if outcome.succeeded or (push_to and outcome.reaching(least)):
+                    break
+            return outcomes
+
+        searches, owners = [], []
+        for index, source in enumerate(study(model, [Draft.of(t, config.sentence) for t in texts])):
+            draw = Random(ascii((config.seed, texts[index])))
+            drawn = draw.sample(recipes, len(recipes))
+            for line in [drawn[:tries]] if tries else [[recipe] for recipe in recipes]:
+                searches.append((until_one_succeeds(source, line), source.label))
+                owners.append(index)
+        by_text: list[list[Any]] = [[] for _ in texts]
+        for index, outcomes in zip(owners, _run_together(model, searches, evade), strict=True):
+            by_text[index] += [o._replace(stages=list(map(asdict, o.stages))) for o in outcomes]
+        return by_text
 
 
-def _attack_chunk(
-    model: GatedClassifier,
-    recipes: list[Recipe],
-    config: AttackConfig,
-    tries: int | None,
-    texts: list[Text],
-) -> list[list[Any]]:
-    unknown = model.tokenizer.unk_token or ""
-
-    def until_one_succeeds(source: Source, some: list[Recipe]) -> Asking[list[Outcome]]:
-        outcomes = []
-        for recipe in some:
-            outcomes.append((yield from Search(source, recipe, config, unknown).run()))
-            if outcomes[-1].record:
-                break
-        return outcomes
-
-    searches, owners = [], []
-    for index, source in enumerate(study(model, [Draft.of(t, config.sentence) for t in texts])):
-        draw = Random(ascii((config.seed, texts[index])))
-        lines = [draw.sample(recipes, len(recipes))[:tries]] if tries else [[r] for r in recipes]
-        searches += [until_one_succeeds(source, line) for line in lines]
-        owners += [index] * len(lines)
-    by_text: list[list[Any]] = [[] for _ in texts]
-    for index, outcomes in zip(owners, _run_together(model, searches), strict=True):
-        by_text[index] += [(o.attack, o.queries, o.record and asdict(o.record)) for o in outcomes]
-    return by_text
+def _answers(
+    model: GatedClassifier, asked: list[tuple[Text, int]], evade: Detector | None
+) -> list[Answer]:
+    """The detector sees only the texts that left their class."""
+    scores = model.logits([text for text, _ in asked]).log_softmax(1)
+    excess = [0.0] * len(asked)
+    if evade:
+        fooling = [i for i, guess in enumerate(scores.argmax(1).tolist()) if guess != asked[i][1]]
+        for index, score in zip(fooling, evade.score(asked[i][0] for i in fooling), strict=True):
+            excess[index] = float(score - evade.threshold)
+    return list(map(Answer, scores.tolist(), excess))
 
 
-def _run_together(model: GatedClassifier, searches: list[Asking[Result]]) -> list[Result]:
+def _run_together(
+    model: GatedClassifier, searches: list[tuple[Asking[Result], int]], evade: Detector | None
+) -> list[Result]:
+    """Each search comes with the class that it is to leave."""
     results: dict[int, Result] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(searches)))
     while answers:
         questions = {}
         for index, answer in answers.items():
             try:
-                questions[index] = searches[index].send(answer)
+                questions[index] = searches[index][0].send(answer)
             except StopIteration as finished:
                 results[index] = finished.value
-        texts = [text for question in questions.values() for text in question]
-        scores = iter(model.logits(texts).log_softmax(1).tolist())
-        answers = {index: list(islice(scores, len(asked))) for index, asked in questions.items()}
+        asked = [(text, searches[i][1]) for i, texts in questions.items() for text in texts]
+        found = iter(_answers(model, asked, evade))
+        answers = {index: list(islice(found, len(texts))) for index, texts in questions.items()}
     return [results[index] for index in range(len(searches))]

@@ -17,6 +17,10 @@ class Source(NamedTuple):
     log_probabilities: list[float]
     saliency: dict[int, float]  # by word; those past the model's token limit are absent
 
+    @property
+    def label(self) -> int:
+        return self.log_probabilities.index(max(self.log_probabilities))
+
 
 def study(model: GatedClassifier, drafts: list[Draft]) -> list[Source]:
     """A word's saliency is the largest gradient norm among its tokens' embeddings."""

@@ -1,7 +1,7 @@
 """The greedy search: rank the words, then keep each one's best edit until the class changes.
 
-A search is a generator. It yields texts and is sent their log-probabilities, so that the runner can
-classify the candidates of many searches together.
+A search is a generator. It yields texts and is sent the answers, so that the runner can classify
+the candidates of many searches together.
 """
 
 import math
@@ -17,8 +17,15 @@ from .records import AttackConfig, AttackRecord
 from .saliency import Source
 from .transformations import Transformation
 
+
+class Answer(NamedTuple):
+    scores: list[float]  # log-probabilities
+    # How far a detector's score is above its threshold, if one is attacked too.
+    excess: float = 0.0
+
+
 Result = TypeVar("Result")
-Asking = Generator[list[Text], list[list[float]], Result]
+Asking = Generator[list[Text], list[Answer], Result]
 _STOP_WORDS = ENGLISH_STOP_WORDS | {"ca", "wo", "ll", "ve", "does", "did"}
 
 
@@ -31,7 +38,15 @@ class Recipe(NamedTuple):
 class Outcome(NamedTuple):
     attack: str
     queries: int
-    record: AttackRecord | None  # None if the attack failed
+    stages: list[AttackRecord]  # each text on the way that fooled the classifier
+    succeeded: bool  # whether the last of them met the whole goal
+
+    @property
+    def record(self) -> AttackRecord | None:
+        return self.stages[-1] if self.succeeded else None
+
+    def reaching(self, confidence: float) -> list[AttackRecord]:
+        return [stage for stage in self.stages if (stage.confidence or 0) >= confidence]
 
 
 def _may_change(word: str) -> bool:
@@ -43,8 +58,8 @@ def _may_change(word: str) -> bool:
 class Search:
     def __init__(self, source: Source, recipe: Recipe, config: AttackConfig, unknown: str) -> None:
         self._source, self._recipe, self._config, self._unknown = source, recipe, config, unknown
-        self._draft, self._scores = source.draft, source.log_probabilities
-        self._label = self._scores.index(max(self._scores))
+        self._draft, self._answer = source.draft, Answer(source.log_probabilities)
+        self._label = source.label
         self._queries = 1  # the original
         self._rng = Random(ascii((config.seed, recipe.name, self._draft.original)))
         self._free = {index for index in source.saliency if _may_change(self._draft.word(index))}
@@ -54,9 +69,17 @@ class Search:
         """The log-probability of the likeliest wrong class, which the search raises."""
         return max(score for label, score in enumerate(scores) if label != self._label)
 
+    def _fools(self, scores: list[float]) -> bool:
+        return self._wrong(scores) > scores[self._label]
+
+    def _progress(self, answer: Answer) -> tuple[float, ...]:
+        """First a wrong class, then passing the detector, then that class's confidence."""
+        return self._fools(answer.scores), -max(answer.excess, 0), self._wrong(answer.scores)
+
     def _has_succeeded(self) -> bool:
-        wrong = self._wrong(self._scores)
-        return wrong > self._scores[self._label] and math.exp(wrong) >= self._config.min_confidence
+        scores, excess = self._answer
+        confident = math.exp(self._wrong(scores)) >= self._config.min_confidence
+        return self._fools(scores) and confident and excess <= 0
 
     def _allowed(self, edit: Edit) -> bool:
         changed = len(self._draft.edits)
@@ -68,19 +91,19 @@ class Search:
             return []
         return list(filter(self._allowed, self._recipe.propose(self._draft, index, self._rng)))
 
-    def _ask(self, edits: list[Edit], limit: int) -> Asking[list[tuple[Draft, list[float]]]]:
+    def _ask(self, edits: list[Edit], limit: int) -> Asking[list[tuple[Draft, Answer]]]:
         """Classifies as many of the edits as `limit` queries in all allow."""
         drafts = [self._draft.edited(edit) for edit in edits[: max(0, limit - self._queries)]]
         self._queries += len(drafts)
-        scores = (yield [draft.text for draft in drafts]) if drafts else []
-        return list(zip(drafts, scores, strict=True))
+        answers = (yield [draft.text for draft in drafts]) if drafts else []
+        return list(zip(drafts, answers, strict=True))
 
-    def _best(self, edits: list[Edit], limit: int) -> Asking[tuple[Draft, list[float]] | None]:
+    def _best(self, edits: list[Edit], limit: int) -> Asking[tuple[Draft, Answer] | None]:
         answers = yield from self._ask(edits, limit)
-        return max(answers, key=lambda answer: self._wrong(answer[1]), default=None)
+        return max(answers, key=lambda asked: self._progress(asked[1]), default=None)
 
-    def _drop(self, scores: list[float]) -> float:
-        return math.exp(self._scores[self._label]) - math.exp(scores[self._label])
+    def _drop(self, answer: Answer) -> float:
+        return math.exp(self._answer.scores[self._label]) - math.exp(answer.scores[self._label])
 
     def _plan(self) -> Asking[list[tuple[int, list[Edit] | None]]]:
         """The words in the order to try them, each with its edits if they are chosen already.
@@ -103,22 +126,23 @@ class Search:
         return [(index, [edit]) for _, index, edit in sorted(weighted, key=lambda w: -w[0])]
 
     def run(self) -> Asking[Outcome]:
-        budget = self._config.max_queries
+        budget, stages = self._config.max_queries, []
         for index, chosen in (yield from self._plan()):
             edits = (
                 self._proposals(index) if chosen is None else list(filter(self._allowed, chosen))
             )
             best = yield from self._best(edits, budget)
-            if best and self._wrong(best[1]) > self._wrong(self._scores):
-                self._draft, self._scores = best
+            if best and self._progress(best[1]) > self._progress(self._answer):
+                self._draft, self._answer = best
                 self._free -= self._draft.edits.keys()
+                if self._fools(self._answer.scores):
+                    stages.append(self._record())
             if self._has_succeeded() or self._queries >= budget:
                 break
-        record = self._record() if self._has_succeeded() else None
-        return Outcome(self._recipe.name, self._queries, record)
+        return Outcome(self._recipe.name, self._queries, stages, self._has_succeeded())
 
     def _record(self) -> AttackRecord:
-        wrong = self._wrong(self._scores)
+        wrong = self._wrong(self._answer.scores)
         return AttackRecord(
             self._draft.original,
             self._draft.text,
@@ -127,5 +151,5 @@ class Search:
             self._queries,
             math.exp(wrong),
             self._label,
-            self._scores.index(wrong),
+            self._answer.scores.index(wrong),
         )

@@ -26,16 +26,18 @@ def predictions(
     )
 
 
-def rightly_classified(
+def right_and_wrong(
     model: GatedClassifier, corpus: Corpus, progress: bool, journal: Journal
-) -> list[Text]:
-    """Without repeats. With no labels, every text."""
-    texts = corpus.texts
+) -> tuple[list[Text], list[Text]]:
+    """The texts that the classifier gets right, and the others, without repeats. With no labels,
+    all count as right."""
+    texts, wrong = corpus.texts, []
     if corpus.labels is not None:
         numbers = class_numbers(corpus.labels, model.labels)
         known = [pair for pair in zip(texts, numbers, strict=True) if pair[1] is not None]
         predicted = predictions(model, [text for text, _ in known], progress, journal)
         texts = [text for (text, n), guess in zip(known, predicted, strict=True) if n == guess]
+        wrong = [text for (text, n), guess in zip(known, predicted, strict=True) if n != guess]
         accuracy = len(texts) / len(known)
         log.info(
             "The classifier gets %d of %d texts right; only those are used.", len(texts), len(known)
@@ -53,7 +55,13 @@ def rightly_classified(
     distinct = list(dict.fromkeys(texts))
     if len(distinct) < len(texts):
         log.info("Repeated texts used once: %d.", len(texts) - len(distinct))
-    return distinct
+    return distinct, list(dict.fromkeys(wrong))
+
+
+def rightly_classified(
+    model: GatedClassifier, corpus: Corpus, progress: bool, journal: Journal
+) -> list[Text]:
+    return right_and_wrong(model, corpus, progress, journal)[0]
 
 
 def fooling(

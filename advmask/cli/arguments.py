@@ -10,8 +10,9 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..attacks.logs import read_adversarial
 from ..attacks.names import ATTACKS
-from ..attacks.records import AttackConfig
+from ..attacks.records import AttackConfig, AttackRecord
 from ..data.corpus import Corpus, read_corpus
 from ..data.options import INPUT_FORMATS, OUTPUT_FORMATS, ReadOptions
 from ..errors import AdvmaskError
@@ -27,6 +28,10 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def settings(kind: type[Settings], args: Namespace) -> Settings:
@@ -61,8 +66,19 @@ def add_corpus(parser: ArgumentParser, *, labels_optional: bool) -> None:
         group.add_argument("--no-labels", action="store_true", help="trust the model on every text")
 
 
-def corpus(args: Namespace) -> Corpus:
-    texts, labels, columns = read_corpus(args.data, settings(ReadOptions, args))
+def _for_further_files(args: Namespace) -> ReadOptions:
+    return dataclasses.replace(settings(ReadOptions, args), input_format=None)
+
+
+def given_attacks(args: Namespace) -> list[AttackRecord]:
+    options = _for_further_files(args)
+    return [record for path in args.adversarial or [] for record in read_adversarial(path, options)]
+
+
+def corpus(args: Namespace, further: str | None = None) -> Corpus:
+    """--data, or a further file of the same kind."""
+    options = _for_further_files(args) if further else settings(ReadOptions, args)
+    texts, labels, columns = read_corpus(further or args.data, options)
     if getattr(args, "no_labels", False):
         labels = None
     rows = sorted(
@@ -92,8 +108,8 @@ def model_options(args: Namespace) -> dict[str, Any]:
     import torch
 
     quiet_loading(args)
-    names = ("device", "backend", "token_budget", "max_length")
-    options = {name: getattr(args, name) for name in names if getattr(args, name)}
+    flags = ("device", "backend", "token_budget", "max_length")
+    options = {name: getattr(args, name) for name in flags if getattr(args, name)}
     return options | ({"dtype": getattr(torch, args.dtype)} if args.dtype else {})
 
 
@@ -121,7 +137,7 @@ def add_attacking(parser: ArgumentParser, tries: int | None) -> None:
     group, usual = parser.add_argument_group("attacks"), AttackConfig()
     group.add_argument(
         "--attacks",
-        type=lambda names: [name.strip() for name in names.split(",")],
+        type=names,
         metavar="A,B",
         help=f"default: all that have their resources, of {', '.join(ATTACKS)}",
     )

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--validation-share", type=float, default=0.1, metavar="SHARE")
     parser.add_argument(
         "--label-names",
-        type=lambda names: [name.strip() for name in names.split(",")],
+        type=arguments.names,
         metavar="A,B",
         help="the classes in order, which labels 0, 1… stand for",
     )
@@ -37,6 +37,12 @@ def add_arguments(parser: ArgumentParser) -> None:
             flag, type=kind, default=default, metavar="N", help="default: %(default)s"
         )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="bfloat16 is mixed precision, faster where the hardware has it",
+    )
 
 
 def _labels(source: str, corpus: Corpus) -> list[str | None]:
@@ -62,7 +68,8 @@ def run(args: Namespace) -> None:
 
     arguments.quiet_loading(args)
     training = Training(
-        args.epochs, args.learning_rate, args.batch_size, args.max_length, args.seed, args.device
+        *(args.epochs, args.learning_rate, args.batch_size, args.max_length),
+        *(args.seed, args.device, args.dtype),
     )
     classes = args.label_names or class_names(labels)
     rows = _numbered(args.data, corpus, classes)

@@ -1,20 +1,16 @@
 """Fit a detector for a classifier, from a file of ordinary texts."""
 
-import dataclasses
 import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from random import Random
 from typing import Any
 
-from ..attacks.logs import read_adversarial
 from ..attacks.records import AttackConfig, AttackRecord
-from ..data.options import ReadOptions
 from ..data.writer import visible, write_aligned
 from ..errors import AdvmaskError
+from ..evaluation.names import PROFILES
 from . import arguments
-from .attack import successes
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="your own adversarial texts or attack logs, used in place of attacks unless --attacks "
         "is given too; may be repeated",
     )
-    parser.add_argument("--profile", choices=("paper", "thesis"), default="paper")
+    parser.add_argument("--profile", choices=PROFILES, default="fast", help="default: fast")
     parser.add_argument("--validation-share", type=float, default=0.15, metavar="SHARE")
     parser.add_argument("--test-share", type=float, default=0.2, metavar="SHARE")
     parser.add_argument(
@@ -49,48 +45,42 @@ def _print_report(report: dict[str, Any]) -> None:
         print("These texts also chose the threshold and the epoch, so the figures flatter.")
 
 
-def _given_attacks(args: Namespace) -> list[AttackRecord]:
-    options = dataclasses.replace(arguments.settings(ReadOptions, args), input_format=None)
-    return [record for path in args.adversarial or [] for record in read_adversarial(path, options)]
-
-
 def run(args: Namespace) -> None:
     arguments.check_output(args.output, args.data)
     if Path(args.output).is_file():
         raise AdvmaskError(f"{args.output} is a file; give --output a folder")
-    arguments.settings(AttackConfig, args)
-    corpus, given = arguments.corpus(args), _given_attacks(args)
+    config = arguments.settings(AttackConfig, args)
+    corpus, given = arguments.corpus(args), arguments.given_attacks(args)
 
+    from ..attacks.campaigns import for_training
+    from ..attacks.runner import Attacker
     from ..attacks.sources import fooling, rightly_classified
     from ..detection.detector import Detector
+    from ..detection.fitting import fit_judge
+    from ..detection.measuring import Measurements
+    from ..detection.profiles import Profile
+    from ..evaluation.material import Material
     from ..evaluation.splits import split_shares
     from ..models.classifier import GatedClassifier
 
-    split_shares(args.validation_share, args.test_share)
+    shares, profile = (
+        split_shares(args.validation_share, args.test_share),
+        Profile.named(args.profile),
+    )
     model = GatedClassifier.from_pretrained(args.model, **arguments.model_options(args))
     with arguments.resumable(args) as journal:
-        texts = rightly_classified(model, corpus, not args.quiet, journal)
-        adversarial = fooling(model, given, not args.quiet, journal)
+        running = not args.quiet, journal
+        texts = rightly_classified(model, corpus, *running)
+        own: list[AttackRecord] = []
+        pushed: list[AttackRecord] = []
         if args.attacks or not args.adversarial:
-            adversarial += successes(model, texts, args, journal)
-        if not adversarial:
-            raise AdvmaskError(
-                "no adversarial text fools the model; give more texts or other attacks"
-            )
-        authentic = Random(args.seed).sample(texts, min(len(texts), len(adversarial)))
-        log.info("Using %d authentic and %d adversarial texts.", len(authentic), len(adversarial))
-        detector = Detector.fit(
-            model,
-            authentic,
-            adversarial,
-            args.profile,
-            validation_share=args.validation_share,
-            test_share=args.test_share,
-            false_positive_rate=args.false_positive_rate,
-            seed=args.seed,
-            progress=not args.quiet,
-            work=journal.folder,
-        )
+            attacker, push = Attacker(model, config, *running), not profile.uses_advnet
+            own, pushed = for_training(attacker, texts, args.attacks, args.tries, push)
+        material = Material.of(texts, fooling(model, given, *running) + own, pushed, args.seed)
+        log.info("Using %d authentic and %d adversarial texts.", *map(len, material[:2]))
+        split, rate = material.split(shares, args.seed), args.false_positive_rate
+        fitted = fit_judge(profile, Measurements(model, *running), split, rate, args.seed)
+        detector = Detector(model, *fitted)
         detector.save(args.output)
     _print_report(detector.report)
     print(f"Saved to {visible(args.output)}, with the threshold {detector.threshold:.3f}.")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.torch
@@ -15,18 +15,20 @@ import torch
 from ..data.characters import odd_characters
 from ..errors import AdvmaskError
 from ..evaluation.metrics import rank_for_false_positive_rate
-from ..evaluation.splits import split_by_source, split_shares
+from ..evaluation.splits import split_examples, split_shares
 from ..journal import Journal
 from ..models.classifier import GatedClassifier
 from ..texts import Text, checked_texts, problem_with, text_list
 from . import storage
-from .fitting import examples_from, fit_judge
-from .judge import Judge
-from .probing import chunk_size, probe, probe_resumably
+from .fitting import AnyJudge, examples_from, fit_judge, new_judge
+from .measuring import Measurements, chunk_size
 from .profiles import Profile
 
+if TYPE_CHECKING:
+    from ..explain import Explanation
+
 log = logging.getLogger(__name__)
-BUNDLED = Path(__file__).parents[1] / "bundled" / "distilbert-sst2"
+BUNDLED = Path(__file__).parents[1] / "bundled"
 Folder = str | os.PathLike[str]
 
 
@@ -50,7 +52,7 @@ class Detector:
     """
 
     def __init__(
-        self, model: GatedClassifier, judge: Judge, threshold: float, report: dict[str, Any]
+        self, model: GatedClassifier, judge: AnyJudge, threshold: float, report: dict[str, Any]
     ) -> None:
         self.model, self.threshold, self.report = model, threshold, report
         self.profile = judge.profile
@@ -62,7 +64,7 @@ class Detector:
         model: GatedClassifier,
         authentic: Iterable[Text],
         adversarial: Iterable[Any],
-        profile: str | Profile = "paper",
+        profile: str | Profile = "fast",
         *,
         validation_share: float = 0.15,
         test_share: float = 0.2,
@@ -81,14 +83,9 @@ class Detector:
         """
         profile = profile if isinstance(profile, Profile) else Profile.named(profile)
         shares = split_shares(validation_share, test_share)
-        examples = examples_from(authentic, adversarial)
-        labels = np.array([example.adversarial for example in examples])
-        parts = split_by_source(examples, shares, seed)
-        if false_positive_rate is not None:  # fails now, not after the long part
-            rank_for_false_positive_rate(int((~labels[parts[1]]).sum()), false_positive_rate)
-        texts = [example.text for example in examples]
-        probed = probe_resumably(model, texts, profile.masks, progress, Journal(work))
-        return cls(model, *fit_judge(profile, probed, labels, parts, false_positive_rate, seed))
+        split = split_examples(examples_from(authentic, adversarial), [], shares, seed)
+        measurements = Measurements(model, progress, Journal(work))
+        return cls(model, *fit_judge(profile, measurements, split, false_positive_rate, seed))
 
     def score(self, texts: Iterable[Text], *, progress: bool = False) -> np.ndarray:
         """From 0 to 1; higher is more suspect."""
@@ -106,12 +103,23 @@ class Detector:
         """A full record for each text. A bad one gets an `error`, and the rest go on."""
         return list(self._detections(text_list(texts), progress, Journal()))
 
+    def explain(self, text: Text, other: Text | None = None) -> "Explanation":
+        """Why the text got its verdict, beside `other` if given. It displays in a notebook."""
+        from ..explain import explain_text  # the one import that points up
+
+        return explain_text(self, text, other)
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        """All that verdicts depend on, for the keys of saved work."""
+        weights = hashlib.sha256(safetensors.torch.save(self._judge.state_dict())).hexdigest()
+        return self.model._identity, self.profile, weights, self.threshold
+
     def _detections(
-        self, texts: list[Any], progress: bool, journal: Journal
+        self, texts: Iterable[Any], progress: bool, journal: Journal
     ) -> Iterator[Detection]:
         """A chunk at a time, so that memory does not grow with the input."""
-        weights = hashlib.sha256(safetensors.torch.save(self._judge.state_dict())).hexdigest()
-        settings = "detect", self.model._identity, self.profile, weights, self.threshold
+        settings = ("detect", self._identity) if journal.folder else None
         size, title = chunk_size(self.model), "detecting" if progress else None
         for fields in journal.by_text(settings, texts, size, self._detect_chunk, title):
             yield Detection(*fields)
@@ -119,8 +127,8 @@ class Detector:
     def _detect_chunk(self, texts: list[Any]) -> list[tuple[Any, ...]]:
         records = [Detection(error=problem_with(text)) for text in texts]
         if good := [index for index, record in enumerate(records) if not record.error]:
-            probed = probe(self.model, [texts[index] for index in good], self.profile.masks)
-            results = probed.logits, self._judge.score(probed).tolist(), probed.truncated.tolist()
+            rows = self._judge.measure.compute(self.model, [texts[index] for index in good])
+            results = rows["logits"], self._judge.score(rows).tolist(), rows["truncated"].tolist()
             for index, *result in zip(good, *results, strict=True):
                 records[index] = self._record(texts[index], *result)
         return [astuple(record) for record in records]
@@ -157,15 +165,22 @@ class Detector:
         cls,
         folder: Folder | None = None,
         model: GatedClassifier | Folder | None = None,
+        *,
+        profile: str | None = None,
         **options: Any,
     ) -> "Detector":
         """
         Args:
             folder: by default the bundled detector, for DistilBERT SST-2.
             model: its classifier, loaded or by name, if not the one that the folder names.
+            profile: which bundled detector, "fast" (the default) or "paper".
             options: for `GatedClassifier`, such as `device`.
         """
-        path = BUNDLED if folder is None else Path(folder)
+        if folder is not None and profile:
+            raise TypeError("give a folder or the profile of a bundled detector, not both")
+        if profile not in (None, "fast", "paper"):
+            raise AdvmaskError(f"the bundled profiles are fast and paper, not {profile!r}")
+        path = BUNDLED / f"distilbert-sst2-{profile or 'fast'}" if folder is None else Path(folder)
         stored = storage.load(path)
         fitted_on = stored.classifier
         if not isinstance(model, GatedClassifier):
@@ -184,7 +199,6 @@ class Detector:
         if model.max_length != fitted_on.max_length:
             log.warning("The detector was fitted on texts cut at %d tokens.", fitted_on.max_length)
         with storage.reporting_damage(path), torch.random.fork_rng(devices=[]):
-            sizes = model.num_layers, model.num_heads, model.hidden_size, len(model.labels)
-            judge = Judge(stored.profile, *sizes)
+            judge = new_judge(stored.profile, model)
             judge.load_state_dict(stored.weights)
         return cls(model, judge, stored.threshold, stored.report)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from ..masks.optimize import mask_batch
 from ..models.classifier import GatedClassifier
 from ..models.tokenizing import Tokens
 from ..texts import Text
+from .measuring import Measure, Measurements
 
 
 class Probe(NamedTuple):
@@ -33,11 +33,6 @@ class Probe(NamedTuple):
         return Probe(*(field[chosen] for field in self))
 
 
-def chunk_size(model: GatedClassifier) -> int:
-    """Enough short texts to fill a few batches."""
-    return max(16, model.token_budget // 16)
-
-
 def probe(model: GatedClassifier, texts: list[Text], config: MaskConfig) -> Probe:
     def one_batch(_: list[int], batch: list[Tokens]) -> Probe:
         p, active, full, mutated = mask_batch(model, batch, config, with_mutation=True)
@@ -56,13 +51,11 @@ def probe(model: GatedClassifier, texts: list[Text], config: MaskConfig) -> Prob
     return Probe(*(field.cpu() for field in model._map_batches(model._tokenize(texts), one_batch)))
 
 
+def probing(config: MaskConfig) -> Measure:
+    return Measure("masks", config, lambda model, texts: probe(model, texts, config)._asdict())
+
+
 def probe_resumably(
     model: GatedClassifier, texts: list[Text], config: MaskConfig, progress: bool, journal: Journal
 ) -> Probe:
-    def as_bytes(chunk: list[Text]) -> bytes:
-        return safetensors.torch.save(probe(model, chunk, config)._asdict())
-
-    settings, title = ("probe", model._identity, config), "masks" if progress else None
-    saved = journal.in_chunks(settings, texts, chunk_size(model), as_bytes, title)
-    pieces = [Probe(**safetensors.torch.load(piece)) for piece in saved]
-    return Probe(*(torch.cat(field) for field in zip(*pieces, strict=True)))
+    return Probe(**Measurements(model, progress, journal)(probing(config), texts))

@@ -6,6 +6,7 @@ from ..errors import AdvmaskError
 from ..masks.config import MaskConfig
 
 FEATURES = ("F1", "F1b", "F2", "F3", "F4")
+FAST_FEATURES = ("gates", "words", "respelling", "states")
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,10 @@ class Profile:
     Attributes:
         features: any of F1 (the real-valued mask), F1b (the Boolean one), F2 (the mutated
             subnetwork's prediction), F3 (auxiliary predictions on it) and F4 (on the full network).
+            Or any of FAST_FEATURES, which need no masks and go to a judge of their own.
         mask_values: what F1 holds, "gates" or "p".
         dense_sizes: AdvNet's two dense layers.
+        typo_share: how many of the authentic training texts also get a copy with harmless typos.
     """
 
     name: str
@@ -24,14 +27,21 @@ class Profile:
     mask_values: str = "gates"
     dense_sizes: tuple[int, ...] = (32, 8)
     cutmix: bool = True
+    typo_share: float = 0.0
 
     def __post_init__(self) -> None:
+        known = self.uses_advnet or {*self.features} <= {*FAST_FEATURES}
         AdvmaskError.unless_all_hold(
             self,
-            features=(bool(self.features) and {*self.features} <= {*FEATURES}, f"of {FEATURES}"),
+            features=(known and bool(self.features), f"of {FEATURES}, or of {FAST_FEATURES}"),
+            typo_share=(0 <= self.typo_share <= 1, "from 0 to 1"),
             mask_values=(self.mask_values in ("gates", "p"), "'gates' or 'p'"),
             dense_sizes=(len(self.dense_sizes) == 2 and min(self.dense_sizes) > 0, "two sizes"),
         )
+
+    @property
+    def uses_advnet(self) -> bool:
+        return {*self.features} <= {*FEATURES}
 
     @classmethod
     def named(cls, name: str) -> "Profile":
@@ -41,6 +51,7 @@ class Profile:
 
 
 _PROFILES = {
+    "fast": Profile("fast", MaskConfig(), FAST_FEATURES, cutmix=False, typo_share=0.5),
     "paper": Profile(
         "paper", MaskConfig("score", threshold_on="p"), mask_values="p", dense_sizes=(32, 16)
     ),

@@ -20,9 +20,13 @@ from ..files import replacing
 from ..masks.config import MaskConfig
 from .profiles import Profile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SETTINGS = "detector.json"
 _HASH_DIGITS = 16
+_SIGNS_OF_DAMAGE = (
+    *(FileNotFoundError, ValueError, LookupError, TypeError, RuntimeError),
+    safetensors.SafetensorError,
+)
 
 
 class ClassifierIdentity(NamedTuple):
@@ -67,7 +71,7 @@ def save(folder: Path, stored: Stored) -> None:
 def reporting_damage(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, ValueError, LookupError, TypeError, RuntimeError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         reason = f"{_SETTINGS} lacks {error}" if isinstance(error, KeyError) else error
         raise AdvmaskError(
             f"the detector in {folder} is damaged ({' '.join(str(reason).split())}); "
@@ -87,10 +91,10 @@ def load(folder: Path) -> Stored:
     with reporting_damage(folder):
         settings = json.loads((folder / _SETTINGS).read_bytes())
         version = _typed(settings, "format_version", int)
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise AdvmaskError(
             f"the detector in {folder} has format version {version}, and this advmask reads "
-            f"{FORMAT_VERSION}; upgrade advmask"
+            f"1 to {FORMAT_VERSION}; upgrade advmask"
         )
     with reporting_damage(folder):
         weights = _weights_path(folder, settings["weights_sha256"]).read_bytes()
@@ -101,12 +105,12 @@ def load(folder: Path) -> Stored:
             raise ValueError(f"threshold is {threshold}")
         kinds = ClassifierIdentity.__annotations__.items()
         classifier = ClassifierIdentity(*(_typed(settings["classifier"], *kind) for kind in kinds))
-        profile = _profile(settings["profile"])
+        profile = _profile(settings["profile"], version)
         report = _typed(settings, "report", dict)
         return Stored(classifier, profile, threshold, report, safetensors.torch.load(weights))
 
 
-def _profile(saved: dict[str, Any]) -> Profile:
+def _profile(saved: dict[str, Any], version: int) -> Profile:
     """Every key is required: a default in place of a lost one would change the scores."""
     masks = ("site", "steps", "learning_rate", "sharpness", "beta", "threshold_on")
     return Profile(
@@ -116,4 +120,5 @@ def _profile(saved: dict[str, Any]) -> Profile:
         saved["mask_values"],
         tuple(saved["dense_sizes"]),
         saved["cutmix"],
+        saved["typo_share"] if version > 1 else 0.0,
     )

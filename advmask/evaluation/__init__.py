@@ -1,1 +1,1 @@
-"""Splits and metrics."""
+"""Splits, metrics, rival detectors and the benchmark that compares them."""

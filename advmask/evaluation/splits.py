@@ -1,6 +1,7 @@
 """Splits labelled examples so that no source text is on two sides."""
 
 from collections import Counter
+from itertools import compress
 from random import Random
 from typing import NamedTuple
 
@@ -18,9 +19,29 @@ class Example(NamedTuple):
     adversarial: bool
 
 
+class Split(NamedTuple):
+    training: list[Example]
+    validation: list[Example]
+    test: list[Example]
+    more: list[Example]  # further training examples, for the methods that can afford them
+
+
+def texts_of(examples: list[Example]) -> list[Text]:
+    return [example.text for example in examples]
+
+
+def labels_of(examples: list[Example]) -> np.ndarray:
+    return np.array([example.adversarial for example in examples], bool)
+
+
 def source_key(text: Text) -> tuple[str, ...]:
     """Copies of a text often differ in case and spacing, from one tool to the next."""
     return tuple("".join(sentence.casefold().split()) for sentence in sentences(text))
+
+
+def apart_from(texts: list[Text], others: list[Text]) -> list[Text]:
+    keys = set(map(source_key, others))
+    return [text for text in texts if source_key(text) not in keys]
 
 
 def source_groups(examples: list[Example]) -> np.ndarray:
@@ -55,6 +76,18 @@ def split_by_source(examples: list[Example], shares: list[float], seed: int) -> 
             "sources, are too few to split; a useful detector takes a few hundred of each"
         )
     return [part_of[groups] == part for part in range(len(shares))]
+
+
+def split_examples(
+    examples: list[Example], more: list[Example], shares: list[float], seed: int
+) -> Split:
+    """Of `more`, those that are linked to a held-out source are left out."""
+    parts = split_by_source(examples, shares, seed)
+    groups = source_groups(examples + more)
+    held_out = set(groups[: len(examples)][~parts[0]].tolist())
+    training, validation, test = (list(compress(examples, part)) for part in parts)
+    unlinked = [group not in held_out for group in groups[len(examples) :].tolist()]
+    return Split(training, validation, test, list(compress(more, unlinked)))
 
 
 def split_shares(validation: float, test: float) -> list[float]:

@@ -9,12 +9,10 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import torch
-
 from ..errors import AdvmaskError
 from ..texts import Text, sentences
 from .families import check_architecture, weights_of
-from .loading import explaining_failure
+from .loading import explaining_failure, load_config, load_model
 
 Labelled = list[tuple[Text, int]]
 
@@ -27,6 +25,7 @@ class Training:
     max_length: int
     seed: int
     device: str
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         AdvmaskError.unless_all_hold(
@@ -63,16 +62,16 @@ def hold_out(rows: Labelled, share: float, seed: int) -> tuple[Labelled, Labelle
 
 
 def _load_base(name: str, classes: list[str]) -> tuple[Any, Any]:
-    from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     with explaining_failure(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_config(name)
         config.id2label = dict(enumerate(classes))
         config.label2id = {label: number for number, label in enumerate(classes)}
         config.problem_type = "single_label_classification"
         check_architecture(config)
-        model = AutoModelForSequenceClassification.from_pretrained(
-            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+        model = load_model(
+            AutoModelForSequenceClassification, name, config, ignore_mismatched_sizes=True
         )
         return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
@@ -104,6 +103,9 @@ def finetune(
     with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
         staged = Path(scratch, "model")
         steps = training.epochs * len(training_rows) / training.batch_size
+        by_length: dict[str, Any] = {"train_sampling_strategy": "group_by_length"}
+        if not hasattr(TrainingArguments, "train_sampling_strategy"):  # its name in transformers 4
+            by_length = {"group_by_length": True}
         arguments = TrainingArguments(
             scratch,
             num_train_epochs=training.epochs,
@@ -114,6 +116,8 @@ def finetune(
             seed=training.seed,
             use_cpu=training.device == "cpu",
             dataloader_pin_memory=training.device != "cpu",
+            bf16=training.dtype == "bfloat16",
+            **by_length,
             save_strategy="no",
             logging_strategy="no",
             report_to="none",

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import AdvmaskError
-from ..texts import Text
+from ..texts import Text, sentences
 
 
 class Tokens(NamedTuple):
@@ -20,6 +21,19 @@ class TokenSpan(NamedTuple):
     sentence: int | None  # None for a special token
     start: int
     end: int
+
+
+def _a_few_at_a_time(texts: Sequence[Text]) -> Iterator[list[Text]]:
+    """An Encoding is far larger than its ids, and holds the whole text's tokens, cut or not."""
+    some: list[Text] = []
+    characters = 0
+    for text in texts:
+        some.append(text)
+        characters += sum(map(len, sentences(text)))
+        if characters > 100_000 or len(some) == 256:
+            yield some
+            some, characters = [], 0
+    yield some
 
 
 class PackingTokenizer:
@@ -57,11 +71,23 @@ class PackingTokenizer:
 
     def __call__(self, texts: Sequence[Text]) -> list[Tokens]:
         found = []
-        for start in range(0, len(texts), 256):  # an Encoding is far larger than its ids
-            for encoding in self._backend.encode_batch_fast(list(texts[start : start + 256])):
+        for some in _a_few_at_a_time(texts):
+            for encoding in self._backend.encode_batch_fast(some):
                 kept = self._kept(encoding)
                 ids, types = np.array(encoding.ids)[kept], np.array(encoding.type_ids)[kept]
                 found.append(Tokens(ids, types * self._uses_types, len(ids) < len(encoding)))
+        return found
+
+    def word_numbers(self, texts: Sequence[Text]) -> list[np.ndarray]:
+        """The word of each token, counted from 0 through the text; -1 for a special token."""
+        found = []
+        for encoding in chain.from_iterable(
+            map(self._backend.encode_batch, _a_few_at_a_time(texts))
+        ):
+            owners = zip(encoding.sequence_ids, encoding.word_ids, strict=True)
+            words = np.array([-1 if side is None else side << 32 | word for side, word in owners])
+            words = words[self._kept(encoding)]
+            found.append(np.unique(np.append(words, -1), return_inverse=True)[1][:-1] - 1)
         return found
 
     def spans(self, text: Text) -> list[TokenSpan]:
@@ -70,6 +96,17 @@ class PackingTokenizer:
         owners, offsets = encoding.sequence_ids, encoding.offsets
         places = np.arange(len(encoding))[self._kept(encoding)]
         return [TokenSpan(owners[place], *offsets[place]) for place in places]
+
+
+def whole_words(tokenizer: Any) -> dict[int, str]:
+    """The tokens that are a word by themselves, by id, as plain text with no `##` or `Ġ`."""
+    ids = sorted(tokenizer.get_vocab().values())
+    texts = (text.strip() for text in tokenizer.backend_tokenizer.decode_batch([[i] for i in ids]))
+    words = {
+        i: text for i, text in zip(ids, texts, strict=True) if len(text) > 1 and text.isalpha()
+    }
+    again = tokenizer([f" {word}" for word in words.values()], add_special_tokens=False).input_ids
+    return {i: word for (i, word), back in zip(words.items(), again, strict=True) if back == [i]}
 
 
 def batch_by_tokens(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:

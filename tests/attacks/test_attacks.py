@@ -11,11 +11,12 @@ from advmask.attacks import transformations
 from advmask.attacks.draft import Draft
 from advmask.attacks.masked_lm import MaskedLM
 from advmask.attacks.names import ATTACKS
-from advmask.attacks.neighbours import neighbours_in_file, whole_words
-from advmask.attacks.runner import attempts
+from advmask.attacks.neighbours import neighbours_in_file
+from advmask.attacks.runner import Attacker
 from advmask.attacks.saliency import study
 from advmask.attacks.wordnet import load_wordnet
 from advmask.journal import Journal
+from advmask.models.tokenizing import whole_words
 from tests import tiny
 
 TEXTS = [*tiny.reviews(16, seed=3)[0], "good film", "the plot is bad", "", "!!!"]
@@ -56,7 +57,9 @@ def test_limits(model, resources, monkeypatch, name):
     monkeypatch.setattr(model, "logits", lambda texts: asked.extend(texts) or logits(texts))
     config = AttackConfig(max_queries=9, max_changed=0.01, min_confidence=0.8, **resources)
     outcomes = [
-        o for each in attempts(model, TEXTS, [name], config, None, False, Journal()) for o in each
+        o
+        for each in Attacker(model, config, False, Journal()).attempts(TEXTS, [name], None)
+        for o in each
     ]
     assert max(outcome.queries for outcome in outcomes) <= 9
     assert sum(outcome.queries for outcome in outcomes) == len(asked) + len(TEXTS)

@@ -6,32 +6,43 @@ import numpy as np
 import pytest
 import torch
 
-from advmask import AdvmaskError, Detector, GatedClassifier
+from advmask import AdvmaskError, AttackRecord, Detector, GatedClassifier
 from tests import tiny
 
 FRESH = tiny.reviews(40, seed=7)[0]
 
 
-def test_it_tells_fresh_texts_apart(detector):
+@pytest.fixture(params=["detector", "fast_detector"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("profile", ["fast", "paper"])
+def test_it_tells_fresh_texts_apart(profile):
+    """On random weights: what a trained model makes of noise differs between processors."""
+    texts, noise = tiny.reviews(100)[0], " qzx qzx qzx qzx"
+    records = [AttackRecord(text, text + noise) for text in texts]
+    detector = Detector.fit(GatedClassifier(*tiny.stock()), texts, records, profile)
     assert detector.predict(FRESH).mean() < 0.2
-    assert detector.predict(map(tiny.misspelt, FRESH)).mean() > 0.8
+    assert detector.predict(text + noise for text in FRESH).mean() > 0.8
     assert detector.report["test"]["detector"]["auroc"] > 0.9
-    sizes = [detector.report[part]["authentic"] for part in ("training", "validation", "test")]
+    sizes = [detector.report[part]["adversarial"] for part in ("training", "validation", "test")]
     assert sizes == pytest.approx([65, 15, 20], abs=2)
 
 
-def test_a_score_does_not_depend_on_the_batch(detector):
-    alone = [detector.score([text])[0] for text in tiny.TEXTS]
-    np.testing.assert_allclose(detector.score(tiny.TEXTS), alone, atol=1e-3)
-    assert detector.score([]).shape == (0,)
+def test_a_score_does_not_depend_on_the_batch(either):
+    alone = [either.score([text])[0] for text in tiny.TEXTS]
+    np.testing.assert_allclose(either.score(tiny.TEXTS), alone, atol=1e-3)
+    assert either.score([]).shape == (0,)
 
 
-def test_fitting_repeats_and_leaves_the_random_state_alone(model):
+@pytest.mark.parametrize("profile", ["fast", "thesis"])
+def test_fitting_repeats_and_leaves_the_random_state_alone(model, profile):
     texts, before = tiny.reviews(12)[0], torch.get_rng_state()
-    first = Detector.fit(model, texts, [tiny.misspelt(text) for text in texts], "thesis")
+    first = Detector.fit(model, texts, [tiny.misspelt(text) for text in texts], profile)
     assert torch.equal(torch.get_rng_state(), before)
     with torch.inference_mode():
-        second = Detector.fit(model, texts, [tiny.misspelt(text) for text in texts], "thesis")
+        second = Detector.fit(model, texts, [tiny.misspelt(text) for text in texts], profile)
     assert np.array_equal(first.score(FRESH[:4]), second.score(FRESH[:4]))
 
 
@@ -43,10 +54,10 @@ def test_calibration(detector):
         detector.calibrate(FRESH, 0.01)
 
 
-def test_odd_and_bad_texts_each_get_a_record(detector):
+def test_odd_and_bad_texts_each_get_a_record(either):
     odd = ["", " ", "!!!", "thanks", ">>>>>>>> bad film", "good " * 600, "go\u200bod", "g\u043eod"]
     bad = [None, 7, "\ud800", ("a", "b", "c"), "x" * 1_000_001]
-    records = detector.detect([*bad, *odd])
+    records = either.detect([*bad, *odd])
     assert all(record.error and record.score is None for record in records[:5])
     assert all(not record.error and 0 <= record.score <= 1 for record in records[5:])
     assert [record.truncated for record in records[5:]] == [text == odd[5] for text in odd]
@@ -72,11 +83,12 @@ def saved(detector, tmp_path):
     return tmp_path / "detector"
 
 
-def test_saving_and_loading(detector, saved):
-    loaded = Detector.load(saved)
-    assert sorted(path.suffix for path in saved.iterdir()) == [".json", ".safetensors"]
-    assert loaded.detect(tiny.TEXTS) == detector.detect(tiny.TEXTS)
-    assert (loaded.report, loaded.profile) == (detector.report, detector.profile)
+def test_saving_and_loading(either, tmp_path):
+    either.save(tmp_path)
+    loaded = Detector.load(tmp_path)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors"]
+    assert loaded.detect(tiny.TEXTS) == either.detect(tiny.TEXTS)
+    assert (loaded.report, loaded.profile) == (either.report, either.profile)
 
 
 def test_a_stopped_save_leaves_the_earlier_detector(detector, saved, monkeypatch):

@@ -1,8 +1,12 @@
+import json
+
 import numpy as np
 import pytest
+from sklearn import metrics
 
-from advmask.evaluation.metrics import best_threshold, figures
-from advmask.evaluation.splits import Example, split_by_source
+from advmask.evaluation.metrics import best_threshold, calibration_error, figures, with_intervals
+from advmask.evaluation.splits import Example, split_by_source, split_examples
+from advmask.evaluation.tables import as_json
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -25,4 +29,57 @@ def test_threshold_and_figures():
     adversarial = np.array([False, False, False, False, True, True])
     assert best_threshold(scores, adversarial) == pytest.approx(0.4)
     expected = {"accuracy": 0.875, "auroc": 0.875, "caught": 1, "false_alarms": 0.25}
-    assert figures(scores, adversarial, 0.4) == expected
+    expected |= {"f1": 8 / 9, "caught_at_1%": 0.5, "caught_at_5%": 0.5}
+    assert figures(scores, adversarial, 0.4) == pytest.approx(expected)
+    assert figures(scores, adversarial, 0.5)["caught"] == 0.5  # above it, not at it
+
+
+def noisy(count, seed=0):
+    """Scores with many ties, that are the true chance of being adversarial."""
+    draw = np.random.default_rng(seed)
+    scores = draw.random(count).round(1)
+    return scores, draw.random(count) < scores
+
+
+def test_figures_equal_scikit_learns():
+    scores, adversarial = noisy(500)
+    found = figures(scores, adversarial, 0.45)
+    alarms, caught, _ = metrics.roc_curve(adversarial, scores, drop_intermediate=False)
+    assert found["auroc"] == pytest.approx(metrics.roc_auc_score(adversarial, scores))
+    assert found["caught_at_5%"] == pytest.approx(caught[alarms <= 0.05].max())
+    balanced = metrics.balanced_accuracy_score(adversarial, scores > 0.45)
+    assert found["accuracy"] == pytest.approx(balanced)
+
+
+def test_copies_of_a_source_do_not_narrow_an_interval():
+    def width(scores, adversarial, groups):
+        low, high = with_intervals(scores, adversarial, 0.5, groups, 400)["intervals"]["auroc"]
+        return high - low
+
+    once = (*noisy(100), np.arange(100))
+    copied = [np.tile(x, 9) for x in once]
+    spread = np.std([figures(*noisy(100, seed), 0.5)["auroc"] for seed in range(100)])
+    assert width(*once) == pytest.approx(3.92 * spread, rel=0.35)
+    assert width(*copied) == pytest.approx(width(*once))
+    assert width(*copied[:2], np.arange(900)) < width(*once) / 2
+
+
+def test_calibration_error():
+    scores, adversarial = noisy(20000)
+    assert calibration_error(scores, adversarial) < 0.02
+    assert calibration_error(scores / 2, adversarial) == pytest.approx(0.25, abs=0.02)
+
+
+def test_further_training_texts_never_share_a_held_out_source():
+    examples = [Example(f"{n} {kind}", f"text {n}", kind) for n in range(40) for kind in (0, 1)]
+    more = [Example(f"{n} pushed", f"TEXT {n}", True) for n in range(50)]
+    split = split_examples(examples, more, [0.5, 0.25, 0.25], 0)
+    trained = {example.source for example in split.training} | {f"text {n}" for n in range(40, 50)}
+    assert {example.source.lower() for example in split.more} == trained
+
+
+def test_json_keeps_names_as_they_are():
+    report = {'a {"file"}\n  x': {"texts": 3, "b}": [0.123456, 1]}, "c": {"d": {}}}
+    assert json.loads(as_json(report)) == report | {
+        'a {"file"}\n  x': {"texts": 3, "b}": [0.1235, 1]}
+    }

@@ -1,0 +1,105 @@
+"""Measure detectors beside their rivals, on attacks that none was fitted on."""
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..attacks.names import THESIS_ATTACKS
+from ..attacks.records import AttackConfig
+from ..errors import AdvmaskError
+from ..evaluation.names import HARD_SETTINGS, PROFILES, RIVALS
+from ..files import replacing
+from . import arguments
+
+
+def _some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        chosen = [] if text == "none" else arguments.names(text)
+        if unknown := [name for name in chosen if name not in choices]:
+            raise ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return chosen
+
+    return parse
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    arguments.add_corpus(parser, labels_optional=True)
+    parser.add_argument("--test", metavar="FILE", help="test sources; default: a share of --data")
+    parser.add_argument("--test-share", type=float, default=0.4, metavar="SHARE")
+    parser.add_argument("--validation-share", type=float, default=0.2, metavar="SHARE")
+    parser.add_argument("--output", metavar="FILE", help="gets the report as JSON")
+    parser.add_argument("--format", choices=("table", "json"), default="table", help="of stdout")
+    for flag, choices, default in (
+        ("--profiles", PROFILES, PROFILES[:1]),
+        ("--rivals", RIVALS, RIVALS),
+        ("--hard", HARD_SETTINGS, HARD_SETTINGS),
+    ):
+        text = f"of {', '.join(choices)}; default: {'all' if default == choices else default[0]}"
+        parser.add_argument(flag, type=_some_of(choices), default=default, metavar="A,B", help=text)
+    for flag, count, text in (
+        ("--quota", 40, "test texts for each of the thesis's eleven attacks, or of --attacks"),
+        ("--hard-count", 160, "texts in each hard setting"),
+    ):
+        text += "; default: %(default)s"
+        parser.add_argument(flag, type=arguments.positive, default=count, metavar="N", help=text)
+    for flag, text in (
+        ("--adversarial", "other people's attacks, to test on; may be repeated"),
+        ("--other-domain", "authentic texts of another kind, for false alarms; may be repeated"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar="FILE", help=text)
+    parser.add_argument(
+        "--classifier-data",
+        metavar="FILE",
+        help="the classifier's training texts, for FGWS and RDE; default: those of --data",
+    )
+    arguments.add_attacking(parser, tries=2)
+    arguments.add_running(parser)
+
+
+def run(args: Namespace) -> None:
+    further = [args.test, args.classifier_data, *args.other_domain]
+    arguments.check_output(args.output, args.data, *args.adversarial, *further)
+    if not args.profiles or not 0 < args.test_share < 1:
+        raise AdvmaskError("give one of --profiles at least, and a --test-share between 0 and 1")
+    config = arguments.settings(AttackConfig, args)
+    corpus, given = arguments.corpus(args), arguments.given_attacks(args)
+    files = {path: arguments.corpus(args, path) for path in further if path}
+
+    from ..attacks.campaigns import shuffled
+    from ..attacks.runner import Attacker
+    from ..attacks.sources import fooling, right_and_wrong
+    from ..detection.profiles import Profile
+    from ..evaluation.benchmark import Benchmark, Trial
+    from ..evaluation.material import Material
+    from ..evaluation.splits import apart_from, split_shares
+    from ..evaluation.tables import as_json, write_tables
+    from ..models.classifier import GatedClassifier
+
+    split_shares(args.validation_share, 0)
+    model = GatedClassifier.from_pretrained(args.model, **arguments.model_options(args))
+    with arguments.resumable(args) as journal:
+        running = not args.quiet, journal
+        attacker, attacks = Attacker(model, config, *running), args.attacks or THESIS_ATTACKS
+        attacker.recipes.chosen(attacks)  # a missing resource fails now, not after the long part
+        if "fgws" in args.rivals:
+            attacker.recipes.related_words()
+        right, wrong = right_and_wrong(model, corpus, *running)
+        test = shuffled(right, args.seed)[: round(args.test_share * len(right))]
+        if args.test:
+            test, wrong = right_and_wrong(model, files[args.test], *running)
+        texts, push = apart_from(right, test), "fast" in args.profiles
+        material = Material.by_attacking(attacker, texts, args.attacks, args.tries, push)
+        methods = [*map(Profile.named, args.profiles), *args.rivals]
+        familiar = files[args.classifier_data].texts if args.classifier_data else texts
+        others = {path: shuffled(files[path].texts, args.seed) for path in args.other_domain}
+        foreign = fooling(model, given, *running)
+        trial = Trial(test, attacks, args.quota, args.hard, args.hard_count, wrong, others, foreign)
+        report = Benchmark(attacker, material, methods, familiar, args.validation_share).run(trial)
+        if args.output:
+            with replacing(Path(args.output)) as temporary:
+                temporary.write_text(as_json(report), "utf-8")
+    if args.format == "json":
+        sys.stdout.write(as_json(report))
+    else:
+        write_tables(sys.stdout, report)

@@ -1,0 +1,206 @@
+"""Fits detectors and their rivals on one set of sources, and tests them all on another."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..attacks.campaigns import CONFIDENT, shuffled, until_enough, with_quota
+from ..attacks.names import FAMILIES, THESIS_ATTACKS
+from ..attacks.records import AttackRecord
+from ..attacks.runner import Attacker
+from ..detection.detector import Detector
+from ..detection.fitting import fit_judge
+from ..detection.measuring import LOGITS, Measurements
+from ..detection.profiles import Profile
+from ..detection.typos import harmless_typos
+from ..errors import AdvmaskError
+from ..texts import Text
+from .material import Material
+from .metrics import best_threshold, calibration_error, with_intervals
+from .rivals import Rivals, Scorer
+from .splits import Example, Split, labels_of, source_groups, split_shares, texts_of
+
+log = logging.getLogger(__name__)
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The test side. No source in it may be among the material's, but for those of `foreign`."""
+
+    sources: list[Text]  # that the classifier gets right
+    attacks: Sequence[str] = THESIS_ATTACKS
+    quota: int = 40  # for each attack
+    hard: Sequence[str] = ()
+    hard_count: int = 160  # texts in each hard setting
+    misclassified: list[Text] = field(default_factory=list)
+    other_domains: dict[str, list[Text]] = field(default_factory=dict)
+    foreign: list[AttackRecord] = field(default_factory=list)  # that fool the classifier
+    mixed: int | None = None  # this many random attacks in all, in place of the quota
+    timed: int = 64  # texts to time each method on
+
+
+class Fitted(NamedTuple):
+    scorer: Scorer
+    threshold: float
+    detector: Detector | None  # None for a rival
+
+
+class Benchmark:
+    def __init__(
+        self,
+        attacker: Attacker,
+        material: Material,
+        methods: Sequence[Profile | str],
+        familiar: list[Text],
+        validation_share: float = 0.2,
+    ) -> None:
+        """`methods` are profiles, and rivals by name."""
+        self.attacker, self.material, self.methods = attacker, material, methods
+        self.model, self.seed = attacker.model, attacker.config.seed
+        self.measurements = Measurements(self.model, attacker.progress, attacker.journal)
+        self.shares = split_shares(validation_share, 0)
+        self._rivals = Rivals(attacker, self.measurements, familiar)
+
+    def fit(self, method: Profile | str, split: Split) -> Fitted:
+        if isinstance(method, Profile):
+            judge, *rest = fit_judge(method, self.measurements, split, None, self.seed)
+            detector = Detector(self.model, judge, *rest)
+            return Fitted(Scorer(judge.measure, judge.score), detector.threshold, detector)
+        scorer = self._rivals.fit(method, split)
+        scores = self._scores(scorer, texts_of(split.validation))
+        return Fitted(scorer, best_threshold(scores, labels_of(split.validation)), None)
+
+    def fit_all(self, material: Material) -> dict[str, Fitted]:
+        split = material.split(self.shares, self.seed)
+        return {getattr(m, "name", str(m)): self.fit(m, split) for m in self.methods}
+
+    def _scores(self, scorer: Scorer, texts: list[Text]) -> np.ndarray:
+        return scorer.judge(self.measurements(scorer.measure, texts))
+
+    def figures(self, method: Fitted, examples: list[Example], resamples: int = 1000) -> Report:
+        scores, labels = self._scores(method.scorer, texts_of(examples)), labels_of(examples)
+        found = with_intervals(scores, labels, method.threshold, source_groups(examples), resamples)
+        if method.detector:
+            found["calibration_error"] = calibration_error(scores, labels)
+        return found
+
+    def _table(
+        self, fitted: dict[str, Fitted], authentic: list[Text], records: list[AttackRecord]
+    ) -> Report:
+        table: Report = {"authentic": len(authentic), "adversarial": len(records), "methods": {}}
+        if records:
+            examples = examples_of(authentic, records)
+            table["methods"] = {name: self.figures(fitted[name], examples) for name in fitted}
+        return table
+
+    def headline_set(self, trial: Trial) -> tuple[list[Text], list[AttackRecord]]:
+        draw = until_enough if trial.mixed else with_quota
+        records = draw(self.attacker, trial.sources, trial.attacks, trial.mixed or trial.quota)
+        if not records:
+            raise AdvmaskError("no attack fooled the model on a test text; give more texts")
+        return shuffled(trial.sources, self.seed, "authentic")[: len(records)], records
+
+    def run(self, trial: Trial) -> Report:
+        authentic, records = self.headline_set(trial)
+        fitted = self.fit_all(self.material)
+        split = self.material.split(self.shares, self.seed)
+        report: Report = {
+            "sizes": {name: len(part) for name, part in split._asdict().items() if part},
+            "validation_auroc": {
+                name: self.figures(method, split.validation, 0)["auroc"]
+                for name, method in fitted.items()
+            },
+            "mixed": self._table(fitted, authentic, records),
+            "by_attack": {
+                name: self._table(fitted, authentic, [r for r in records if r.attack == name])
+                for name in trial.attacks
+            },
+        }
+        if "confident" in trial.hard:
+            attacking = self.attacker, trial.sources, trial.attacks, trial.hard_count
+            report["confident"] = self._table(
+                fitted, authentic, until_enough(*attacking, CONFIDENT)
+            )
+        if "unseen" in trial.hard:
+            report["unseen"] = {
+                family: self._refitted(self.material.without_attacks(names), authentic, own)
+                for family, names in FAMILIES.items()
+                if (own := [record for record in records if record.attack in names])
+            }
+        if trial.foreign:
+            apart = self.material.without_sources([record.original for record in trial.foreign])
+            report["foreign"] = self._refitted(apart, authentic, trial.foreign)
+        report["false_alarms"] = self._false_alarms(fitted, authentic, trial)
+        if "adaptive" in trial.hard:
+            name, detector = next((n, m.detector) for n, m in fitted.items() if m.detector)
+            report["adaptive"] = {"detector": name, **self._adaptive(detector, trial)}
+        if trial.timed:
+            report["milliseconds"] = self.costs(fitted, authentic[: trial.timed])
+        return report
+
+    def _refitted(
+        self, material: Material, authentic: list[Text], records: list[AttackRecord]
+    ) -> Report:
+        try:
+            fitted = self.fit_all(material)
+        except AdvmaskError as error:
+            log.warning("A setting that needs another fit was left out: %s.", error)
+            fitted = {}
+        return self._table(fitted, authentic, records)
+
+    def _false_alarms(
+        self, fitted: dict[str, Fitted], authentic: list[Text], trial: Trial
+    ) -> Report:
+        sets = {name: texts[: trial.hard_count] for name, texts in trial.other_domains.items()}
+        if "harmless" in trial.hard:
+            copies = harmless_typos(self.measurements, authentic[: trial.hard_count], self.seed)
+            sets["before their typos"], sets["harmless typos"] = [*copies], [*copies.values()]
+            sets["misclassified"] = trial.misclassified[: trial.hard_count]
+        return {
+            kind: {
+                "texts": len(texts),
+                "methods": {
+                    name: float((self._scores(method.scorer, texts) > method.threshold).mean())
+                    for name, method in fitted.items()
+                },
+            }
+            for kind, texts in sets.items()
+            if texts
+        }
+
+    def _adaptive(self, detector: Detector, trial: Trial) -> Report:
+        """The same sources and attacks, by one who queries the detector and one who does not."""
+        sources = shuffled(trial.sources, self.seed, "adaptive")[: trial.hard_count]
+        report: Report = {"sources": len(sources)}
+        for name, evade in (("blind", None), ("querying", detector)):
+            outcomes = [
+                o for (o,) in self.attacker.attempts(sources, trial.attacks, 1, evade=evade)
+            ]
+            fooling = [outcome.stages[-1].perturbed for outcome in outcomes if outcome.stages]
+            report[name] = {
+                "fooled": len(fooling),
+                "passed": int((~detector.predict(fooling)).sum()),
+                "queries": float(np.mean([outcome.queries for outcome in outcomes])),
+            }
+        return report
+
+    def costs(self, fitted: dict[str, Fitted], texts: list[Text], rounds: int = 1) -> Report:
+        """A text's milliseconds from string to score: the best of rounds that take turns."""
+        scorers = {name: method.scorer for name, method in fitted.items()}
+        scorers["classifier"] = Scorer(LOGITS, lambda rows: rows["logits"].numpy())
+        least = dict.fromkeys(scorers, np.inf)
+        for name, scorer in [*scorers.items()] * rounds:
+            start = time.perf_counter()
+            scorer.judge(scorer.measure.compute(self.model, texts))
+            least[name] = min(least[name], 1000 * (time.perf_counter() - start) / len(texts))
+        return least
+
+
+def examples_of(authentic: list[Text], records: list[AttackRecord]) -> list[Example]:
+    examples = [Example(text, text, False) for text in authentic]
+    return examples + [Example(record.perturbed, record.original, True) for record in records]

@@ -1,0 +1,65 @@
+"""A benchmark's report as JSON and as plain tables."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from ..data.writer import Record, visible, write_aligned
+
+_COLUMNS = ("accuracy", "f1", "auroc", "caught_at_1%", "caught_at_5%")
+_TITLES = {
+    "mixed": "An equal quota of each attack",
+    "confident": "Attacks driven on to 99% confidence",
+    "foreign": "The given attacks, after a fit without their sources",
+}
+
+
+def as_json(report: dict[str, Any]) -> str:
+    """To four digits, with one line for each innermost object."""
+    rounded = json.loads(json.dumps(report), parse_float=lambda text: round(float(text), 4))
+    innermost = r'\{(?:"(?:\\.|[^"\\])*"|[^{}"])*\}|"(?:\\.|[^"\\])*"'
+    spread = json.dumps(rounded, indent=1)
+    return re.sub(innermost, lambda part: re.sub(r"\n *", " ", part.group()), spread) + "\n"
+
+
+def _cell(figures: dict[str, Any], name: str) -> str:
+    return "{:.3f} ({:.2f}–{:.2f})".format(figures[name], *figures["intervals"][name])
+
+
+def _by_kind(tables: dict[str, Any]) -> list[Record]:
+    return [
+        {"": kind, "texts": table["adversarial"]}
+        | {name: _cell(figures, "auroc") for name, figures in table["methods"].items()}
+        for kind, table in tables.items()
+        if table["methods"]
+    ]
+
+
+def _sections(report: dict[str, Any]) -> Iterator[tuple[str, list[Record]]]:
+    for key, title in _TITLES.items():
+        if table := report.get(key):
+            yield (
+                "{}: {authentic} authentic, {adversarial} adversarial".format(title, **table),
+                [
+                    {"": name} | {column: _cell(figures, column) for column in _COLUMNS}
+                    for name, figures in table["methods"].items()
+                ],
+            )
+    yield "AUROC by attack", _by_kind(report["by_attack"])
+    yield "AUROC on attacks left out of training", _by_kind(report.get("unseen", {}))
+    alarms = report["false_alarms"].items()
+    yield "False alarms", [{"": kind, "texts": t["texts"], **t["methods"]} for kind, t in alarms]
+    if adaptive := report.get("adaptive"):
+        title = "Attackers of the classifier and {detector}, on {sources} texts".format(**adaptive)
+        yield title, [{"": name, **adaptive[name]} for name in ("blind", "querying")]
+    yield "Milliseconds a text", [report["milliseconds"]]
+
+
+def write_tables(stream: TextIO, report: dict[str, Any]) -> None:
+    for title, rows in _sections(report):
+        if rows:
+            print(visible(title), file=stream)
+            write_aligned(stream, list(rows[0]), rows)
+            print(file=stream)
+    print("In brackets: 95% bootstrap intervals, by source text.", file=stream)

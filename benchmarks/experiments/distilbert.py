@@ -1,0 +1,118 @@
+"""DistilBERT SST-2: the bundled detectors, and the headline figures."""
+
+import dataclasses
+
+import numpy as np
+
+from advmask import GatedClassifier, Profile, read_attack_log
+from advmask.attacks.campaigns import shuffled
+from advmask.attacks.sources import fooling
+from advmask.detection.detector import BUNDLED
+from advmask.evaluation.benchmark import Benchmark, Trial
+from advmask.evaluation.material import Material
+from advmask.evaluation.names import HARD_SETTINGS, PROFILES, RIVALS
+from advmask.evaluation.splits import Example, source_key
+from advmask.texts import Text
+from benchmarks.experiments.lab import Lab, Report
+from benchmarks.experiments.review_sentences import review_sentences
+
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FAST = Profile.named("fast")
+_FOREIGN_LOGS = {
+    "biju2022": "biju2022/SST2/advs_generated.tsv",
+    "yoo2022-textfooler": "yoo2022/bert-base-uncased-sst2_textfooler.csv",
+    "yoo2022-pwws": "yoo2022/bert-base-uncased-sst2_pwws.csv",
+    "yoo2022-adjusted": "yoo2022/bert-base-uncased-sst2-tfadj.csv",
+    "yoo2022-roberta-pwws": "yoo2022/roberta-base-sst2_pwws_2021-06-28-16-04.csv",
+}
+_FOREIGN_TEXTS, _TO_CALIBRATE = 300, 500
+
+
+def _without(group: str) -> Profile:
+    features = tuple(name for name in FAST.features if name != group)
+    return dataclasses.replace(FAST, name=f"fast without {group}", features=features)
+
+
+def _benchmark(lab: Lab, methods: list[Profile | str]) -> Benchmark:
+    model = GatedClassifier.from_pretrained(MODEL)
+    attacker = lab.attacker(model)
+    dev, reviews = (
+        Material.by_attacking(attacker, lab.right_and_wrong(model, corpus)[0], None, 2, True)
+        for corpus in (lab.corpus("sst2", "dev"), review_sentences(lab.path("imdb", "train"), 1200))
+    )
+    familiar = lab.corpus("sst2", "train").texts
+    return Benchmark(attacker, dev.also_training_on(reviews), methods, familiar)
+
+
+def bundle(lab: Lab) -> None:
+    benchmark = _benchmark(lab, [FAST, Profile.named("paper")])
+    for name, fitted in benchmark.fit_all(benchmark.material).items():
+        assert fitted.detector
+        fitted.detector.save(BUNDLED / f"distilbert-sst2-{name}")
+
+
+def choices(lab: Lab) -> Report:
+    """What each part of `fast` earns, on the validation data of five splits."""
+    benchmark = _benchmark(lab, [])
+    whole = benchmark.material
+    no_typos = dataclasses.replace(FAST, name="fast without harmless typos", typo_share=0)
+    trials = {p.name: (p, whole) for p in (FAST, *map(_without, FAST.features), no_typos)}
+    trials["fast on first successes alone"] = (
+        FAST,
+        whole._replace(more_authentic=[], more_adversarial=[]),
+    )
+    confident = [r for r in whole.more_adversarial if (r.confidence or 0) >= 0.99]
+    report = {}
+    for name, (profile, material) in trials.items():
+        found = []
+        for seed in range(5):
+            split = material.split(benchmark.shares, seed)
+            fitted, sources = benchmark.fit(profile, split), {e.source for e in split.validation}
+            hard = [example for example in split.validation if not example.adversarial]
+            hard += [
+                Example(r.perturbed, r.original, True) for r in confident if r.original in sources
+            ]
+            found.append(
+                [benchmark.figures(fitted, x, 0)["auroc"] for x in (split.validation, hard)]
+            )
+        report[name] = dict(zip(("auroc", "auroc_confident"), np.mean(found, 0), strict=True))
+    return report
+
+
+def _false_alarms_when_calibrated(benchmark: Benchmark, texts: list[Text]) -> Report:
+    detector = benchmark.fit(FAST, benchmark.material.split(benchmark.shares, 0)).detector
+    assert detector
+    scores = detector.score(texts[_TO_CALIBRATE:])
+    return {"calibrated_on": _TO_CALIBRATE, "fresh": len(scores)} | {
+        str(rate): (scores > detector.calibrate(texts[:_TO_CALIBRATE], rate)).mean()
+        for rate in (0.01, 0.05)
+    }
+
+
+def evaluate(lab: Lab) -> Report:
+    benchmark = _benchmark(lab, [*map(Profile.named, PROFILES), _without("gates"), *RIVALS])
+    model = benchmark.model
+    test, wrong = lab.right_and_wrong(model, lab.corpus("sst2", "test"))
+    logged = [
+        dataclasses.replace(record, attack=name)
+        for name, path in _FOREIGN_LOGS.items()
+        for record in read_attack_log(lab.data / "attacks" / path)
+    ]
+    # As for our own attacks, the source must be one that the classifier gets right.
+    keys = set(map(source_key, lab.right_and_wrong(model, lab.corpus("sst2", "dev"))[0]))
+    logged = [record for record in logged if source_key(record.original) in keys]
+    foreign = shuffled(fooling(model, logged, False, lab.journal), 0)[:_FOREIGN_TEXTS]
+    yelp = lab.right_and_wrong(model, review_sentences(lab.path("yelp", "test"), 300))[0]
+    others = {"Yelp sentences": yelp, "AG News": shuffled(lab.corpus("ag_news", "test").texts, 0)}
+    trial = Trial(
+        test, hard=HARD_SETTINGS, misclassified=wrong, other_domains=others, foreign=foreign
+    )
+    report = benchmark.run(dataclasses.replace(trial, timed=0))  # `cost` needs an idle machine
+    report["calibrated"] = _false_alarms_when_calibrated(benchmark, shuffled(test, "calibration"))
+    return {"classifier_accuracy": len(test) / len(test + wrong), **report}
+
+
+def cost(lab: Lab) -> Report:
+    benchmark = _benchmark(lab, [*map(Profile.named, PROFILES), *RIVALS])
+    texts = lab.corpus("sst2", "dev").texts[:64]
+    return {"milliseconds": benchmark.costs(benchmark.fit_all(benchmark.material), texts, rounds=3)}

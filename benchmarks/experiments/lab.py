@@ -1,0 +1,52 @@
+"""Where the experiments' data, classifiers and finished work lie."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from advmask import AttackConfig, GatedClassifier
+from advmask.attacks.runner import Attacker
+from advmask.attacks.sources import right_and_wrong
+from advmask.data.corpus import Corpus, read_corpus
+from advmask.data.options import ReadOptions
+from advmask.journal import Journal
+from advmask.models.finetuning import Training, finetune, hold_out
+from advmask.texts import Text
+
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Lab:
+    data: Path
+    work: Path
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.work / "pieces")
+
+    def path(self, task: str, split: str) -> Path:
+        return self.data / "tasks" / task / f"{split}.jsonl.gz"
+
+    def corpus(self, task: str, split: str) -> Corpus:
+        return read_corpus(str(self.path(task, split)), ReadOptions())
+
+    def right_and_wrong(
+        self, model: GatedClassifier, corpus: Corpus
+    ) -> tuple[list[Text], list[Text]]:
+        return right_and_wrong(model, corpus, False, self.journal)
+
+    def attacker(self, model: GatedClassifier, **config: Any) -> Attacker:
+        vectors = str(self.data / "lexical" / "counterfitted_neighbors.json")
+        return Attacker(model, AttackConfig(vectors=vectors, **config), True, self.journal)
+
+    def finetuned(self, base: str, task: str, corpus: Corpus, how: Training) -> GatedClassifier:
+        folder = self.work / "models" / f"{Path(base).name}-{task}"
+        if not folder.exists():
+            classes = json.loads(self.path(task, "").with_name("meta.json").read_text())
+            rows = [
+                (t, int(n)) for t, n in zip(corpus.texts, corpus.labels or [], strict=True) if n
+            ]
+            finetune(base, classes["label_names"], *hold_out(rows, 0.01, 0), folder, how, True)
+        return GatedClassifier.from_pretrained(folder)

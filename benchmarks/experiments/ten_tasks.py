@@ -1,0 +1,57 @@
+"""The papers' ten tasks, on a fine-tuned MiniLM in the place of their BERT-Small."""
+
+from random import Random
+
+from advmask import Profile
+from advmask.attacks.names import THESIS_ATTACKS
+from advmask.data.corpus import Corpus
+from advmask.evaluation.benchmark import Benchmark, Trial
+from advmask.evaluation.material import Material
+from advmask.evaluation.names import PROFILES
+from advmask.evaluation.splits import apart_from
+from advmask.models.finetuning import Training
+from benchmarks.experiments.lab import Lab, Report
+
+BASE = "sentence-transformers/all-MiniLM-L6-v2"
+# How many rows the classifier is trained on. Tasks with long texts get fewer.
+TASKS = {
+    **{"sst2": 6920, "ag_news": 3000, "mrpc": 3668, "snli": 6000, "qqp": 6000},
+    **{"mnli": 4624, "qnli": 4049, "rte": 1890, "yelp": 1500, "imdb": 2000},
+}
+_TRAINING = Training(2, 1e-4, 16, 128, 0, "cpu", "bfloat16")
+_SOURCES, _TO_FIT, _TO_TEST, _QUERIES = 800, 200, 150, 50
+
+
+def _rows(corpus: Corpus, start: int, end: int) -> Corpus:
+    """A slice in a fixed random order."""
+    assert corpus.labels is not None
+    rows = Random(0).sample(range(len(corpus.texts)), len(corpus.texts))[start:end]
+    return Corpus([corpus.texts[i] for i in rows], [corpus.labels[i] for i in rows], corpus.columns)
+
+
+def _sources(lab: Lab, task: str) -> tuple[Corpus, Corpus]:
+    """To fit on and to test on. The classifier was trained on neither."""
+    test = lab.corpus(task, "test")
+    if task == "sst2":
+        return _rows(lab.corpus(task, "dev"), 0, _SOURCES), _rows(test, 0, _SOURCES)
+    if task == "rte":  # its test split is too small to share
+        spare = _rows(lab.corpus(task, "train"), TASKS[task], TASKS[task] + _SOURCES)
+        return spare, test
+    half = min(_SOURCES, len(test.texts) // 2)
+    return _rows(test, half, 2 * half), _rows(test, 0, half)
+
+
+def evaluate(lab: Lab, task: str) -> Report:
+    known = _rows(lab.corpus(task, "train"), 0, TASKS[task])
+    model = lab.finetuned(BASE, task, known, _TRAINING)
+    (texts, _), (test, wrong) = (lab.right_and_wrong(model, part) for part in _sources(lab, task))
+    attacker, texts = lab.attacker(model, max_queries=_QUERIES), apart_from(texts, test)
+    material = Material.by_attacking(attacker, texts, THESIS_ATTACKS, 3, False, _TO_FIT)
+    methods: list[Profile | str] = [*map(Profile.named, PROFILES), "max-softmax", "word-pieces"]
+    benchmark = Benchmark(attacker, material, [*methods, "fgws", "gradmask"], known.texts)
+    report = benchmark.run(Trial(test, mixed=_TO_TEST, timed=0))
+    return {
+        "classifier": {"trained_on": len(known.texts), "accuracy": len(test) / len(test + wrong)},
+        "adversarial_to_fit": len(material.adversarial),
+        **{key: report[key] for key in ("sizes", "validation_auroc", "mixed")},
+    }

@@ -1,0 +1,47 @@
+"""Runs the detection experiments. A stopped run goes on from its finished work.
+
+Each job writes benchmarks/results/detection/JOB.json, and is skipped once that exists. `bundled`
+refits the bundled detectors, and reads no test data.
+"""
+
+import argparse
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from advmask.evaluation.tables import as_json
+from benchmarks import machine
+from benchmarks.experiments import bert_base, distilbert, ten_tasks
+from benchmarks.experiments.lab import Lab, Report
+
+RESULTS = Path(__file__).parent / "results" / "detection"
+JOBS: dict[str, Callable[[Lab], Report | None]] = {
+    "bundled": distilbert.bundle,
+    "distilbert": distilbert.evaluate,
+    "distilbert-cost": distilbert.cost,
+    "distilbert-choices": distilbert.choices,
+    **{f"minilm-{task}": partial(ten_tasks.evaluate, task=task) for task in ten_tasks.TASKS},
+    "bert-base": bert_base.evaluate,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that docs/detection.md describes")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}")
+    parser.add_argument("--work", type=Path, default=Path("work"))
+    args = parser.parse_args()
+    if unknown := set(args.jobs) - set(JOBS):
+        parser.error(f"there is no job {min(unknown)}")
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("advmask").setLevel(logging.INFO)
+    RESULTS.mkdir(exist_ok=True)
+    for job in args.jobs or list(JOBS)[1:]:
+        path = RESULTS / f"{job}.json"
+        if not path.exists() and (report := JOBS[job](Lab(args.data, args.work))):
+            path.write_text(as_json({"machine": machine.describe(), **report}))
+
+
+if __name__ == "__main__":
+    main()
