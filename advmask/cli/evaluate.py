@@ -70,9 +70,9 @@ def run(args: Namespace) -> None:
     from ..attacks.runner import Attacker
     from ..attacks.sources import fooling, right_and_wrong
     from ..detection.profiles import Profile
+    from ..detection.splits import apart_from, split_shares
     from ..evaluation.benchmark import Benchmark, Trial
     from ..evaluation.material import Material
-    from ..evaluation.splits import apart_from, split_shares
     from ..evaluation.tables import as_json, write_tables
     from ..models.classifier import GatedClassifier
 

@@ -59,8 +59,8 @@ def run(args: Namespace) -> None:
     from ..detection.fitting import fit_judge
     from ..detection.measuring import Measurements
     from ..detection.profiles import Profile
+    from ..detection.splits import split_shares
     from ..evaluation.material import Material
-    from ..evaluation.splits import split_shares
     from ..models.classifier import GatedClassifier
 
     shares, profile = (

@@ -14,15 +14,15 @@ import torch
 
 from ..data.characters import odd_characters
 from ..errors import AdvmaskError
-from ..evaluation.metrics import rank_for_false_positive_rate
-from ..evaluation.splits import split_examples, split_shares
 from ..journal import Journal
 from ..models.classifier import GatedClassifier
 from ..texts import Text, checked_texts, problem_with, text_list
 from . import storage
 from .fitting import AnyJudge, examples_from, fit_judge, new_judge
 from .measuring import Measurements, chunk_size
+from .metrics import rank_for_false_positive_rate
 from .profiles import Profile
+from .splits import split_examples, split_shares
 
 if TYPE_CHECKING:
     from ..explain import Explanation

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from ..errors import AdvmaskError
-from ..evaluation.metrics import (
-    figures,
-    max_softmax_score,
-    rank_for_false_positive_rate,
-    threshold_for,
-)
-from ..evaluation.splits import Example, Split, labels_of, texts_of
 from ..models.classifier import GatedClassifier
 from ..texts import Text, checked_texts, text_list
 from .fast_judge import FastJudge
 from .judge import Judge
 from .measuring import Measurements
+from .metrics import (
+    figures,
+    max_softmax_score,
+    rank_for_false_positive_rate,
+    threshold_for,
+)
 from .profiles import Profile
+from .splits import Example, Split, labels_of, texts_of
 from .typos import harmless_typos
 
 AnyJudge = Judge | FastJudge

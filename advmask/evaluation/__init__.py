@@ -1,1 +1,1 @@
-"""Splits, metrics, rival detectors and the benchmark that compares them."""
+"""Rival detectors, and the benchmark that compares ours with them."""

@@ -15,14 +15,14 @@ from ..attacks.runner import Attacker
 from ..detection.detector import Detector
 from ..detection.fitting import fit_judge
 from ..detection.measuring import LOGITS, Measurements
+from ..detection.metrics import best_threshold, calibration_error, with_intervals
 from ..detection.profiles import Profile
+from ..detection.splits import Example, Split, labels_of, source_groups, split_shares, texts_of
 from ..detection.typos import harmless_typos
 from ..errors import AdvmaskError
 from ..texts import Text
 from .material import Material
-from .metrics import best_threshold, calibration_error, with_intervals
 from .rivals import Rivals, Scorer
-from .splits import Example, Split, labels_of, source_groups, split_shares, texts_of
 
 log = logging.getLogger(__name__)
 Report = dict[str, Any]

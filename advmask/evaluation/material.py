@@ -7,9 +7,9 @@ from ..attacks.campaigns import for_training, shuffled
 from ..attacks.records import AttackRecord
 from ..attacks.runner import Attacker
 from ..detection.fitting import examples_from
+from ..detection.splits import Example, Split, apart_from, source_key, split_examples
 from ..errors import AdvmaskError
 from ..texts import Text
-from .splits import Example, Split, apart_from, source_key, split_examples
 
 
 class Material(NamedTuple):

@@ -19,14 +19,14 @@ from torch import Tensor
 from ..attacks.campaigns import shuffled
 from ..attacks.runner import Attacker
 from ..detection.measuring import Measure, Measurements, Rows
+from ..detection.metrics import max_softmax_score
 from ..detection.sensitivity import margins
+from ..detection.splits import Split, labels_of, texts_of
 from ..errors import AdvmaskError
 from ..masks.descent import cross_entropy_gradient
 from ..models.classifier import GatedClassifier
 from ..models.tokenizing import Tokens
 from ..texts import Text, sentences
-from .metrics import max_softmax_score
-from .splits import Split, labels_of, texts_of
 
 _WORD = re.compile(r"[^\W\d_]+")
 _FGWS_PERCENTILES = (0, 50, 70, 90)  # of the vocabulary's counts: words under it are rare

@@ -8,10 +8,10 @@ import numpy as np
 from advmask import Profile
 from advmask.attacks.campaigns import shuffled
 from advmask.attacks.names import THESIS_ATTACKS
+from advmask.detection.splits import Split, split_examples
 from advmask.evaluation.benchmark import Benchmark, examples_of
 from advmask.evaluation.material import Material
 from advmask.evaluation.names import PROFILES
-from advmask.evaluation.splits import Split, split_examples
 from advmask.models.finetuning import Training
 from benchmarks.experiments.lab import Lab, Report
 from benchmarks.experiments.other_judges import other_judges

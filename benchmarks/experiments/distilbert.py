@@ -8,10 +8,10 @@ from advmask import GatedClassifier, Profile, read_attack_log
 from advmask.attacks.campaigns import shuffled
 from advmask.attacks.sources import fooling
 from advmask.detection.detector import BUNDLED
+from advmask.detection.splits import Example, source_key
 from advmask.evaluation.benchmark import Benchmark, Trial
 from advmask.evaluation.material import Material
 from advmask.evaluation.names import HARD_SETTINGS, PROFILES, RIVALS
-from advmask.evaluation.splits import Example, source_key
 from advmask.texts import Text
 from benchmarks.experiments.lab import Lab, Report
 from benchmarks.experiments.review_sentences import review_sentences

@@ -9,10 +9,10 @@ from advmask import Profile
 from advmask.detection.advnet import AdvNet, train
 from advmask.detection.features import features
 from advmask.detection.judge import Judge
+from advmask.detection.metrics import best_threshold, figures
 from advmask.detection.probing import Probe
+from advmask.detection.splits import Split, labels_of, texts_of
 from advmask.evaluation.benchmark import Benchmark
-from advmask.evaluation.metrics import best_threshold, figures
-from advmask.evaluation.splits import Split, labels_of, texts_of
 from benchmarks.experiments.lab import Report
 
 _WIDTH = 32

@@ -5,10 +5,10 @@ from random import Random
 from advmask import Profile
 from advmask.attacks.names import THESIS_ATTACKS
 from advmask.data.corpus import Corpus
+from advmask.detection.splits import apart_from
 from advmask.evaluation.benchmark import Benchmark, Trial
 from advmask.evaluation.material import Material
 from advmask.evaluation.names import PROFILES
-from advmask.evaluation.splits import apart_from
 from advmask.models.finetuning import Training
 from benchmarks.experiments.lab import Lab, Report
 

@@ -9,10 +9,10 @@ import torch
 from advmask import AdvmaskError, Detector, GatedClassifier, Profile
 from advmask.detection.fast_judge import FastJudge
 from advmask.detection.measuring import Measure, Measurements
+from advmask.detection.metrics import calibration_error, figures
 from advmask.detection.respelling import Respeller
 from advmask.detection.sensitivity import SENSITIVITY, margins
 from advmask.detection.typos import harmless_typos
-from advmask.evaluation.metrics import calibration_error, figures
 from advmask.journal import Journal
 from tests import tiny
 

@@ -5,10 +5,10 @@ from advmask import AttackConfig, AttackRecord, GatedClassifier, Profile
 from advmask.attacks.campaigns import for_training, until_enough, with_quota
 from advmask.attacks.runner import Attacker
 from advmask.detection.measuring import Measurements
+from advmask.detection.splits import Split
 from advmask.evaluation.benchmark import Benchmark, Trial, examples_of
 from advmask.evaluation.material import Material
 from advmask.evaluation.rivals import Rivals
-from advmask.evaluation.splits import Split
 from advmask.journal import Journal
 from tests import tiny
 

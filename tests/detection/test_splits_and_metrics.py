@@ -1,12 +1,9 @@
-import json
-
 import numpy as np
 import pytest
 from sklearn import metrics
 
-from advmask.evaluation.metrics import best_threshold, calibration_error, figures, with_intervals
-from advmask.evaluation.splits import Example, split_by_source, split_examples
-from advmask.evaluation.tables import as_json
+from advmask.detection.metrics import best_threshold, calibration_error, figures, with_intervals
+from advmask.detection.splits import Example, split_by_source, split_examples
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -76,10 +73,3 @@ def test_further_training_texts_never_share_a_held_out_source():
     split = split_examples(examples, more, [0.5, 0.25, 0.25], 0)
     trained = {example.source for example in split.training} | {f"text {n}" for n in range(40, 50)}
     assert {example.source.lower() for example in split.more} == trained
-
-
-def test_json_keeps_names_as_they_are():
-    report = {'a {"file"}\n  x': {"texts": 3, "b}": [0.123456, 1]}, "c": {"d": {}}}
-    assert json.loads(as_json(report)) == report | {
-        'a {"file"}\n  x': {"texts": 3, "b}": [0.1235, 1]}
-    }
