@@ -116,7 +116,9 @@ class Attacker:
                 owners.append(index)
         by_text: list[list[Any]] = [[] for _ in texts]
         for index, outcomes in zip(owners, _run_together(model, searches, evade), strict=True):
-            by_text[index] += [o._replace(stages=list(map(asdict, o.stages))) for o in outcomes]
+            by_text[index] += [
+                (o.attack, o.queries, [*map(asdict, o.stages)], o.succeeded) for o in outcomes
+            ]
         return by_text
 
 

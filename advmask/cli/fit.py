@@ -77,7 +77,8 @@ def run(args: Namespace) -> None:
             attacker, push = Attacker(model, config, *running), not profile.uses_advnet
             own, pushed = for_training(attacker, texts, args.attacks, args.tries, push)
         material = Material.of(texts, fooling(model, given, *running) + own, pushed, args.seed)
-        log.info("Using %d authentic and %d adversarial texts.", *map(len, material[:2]))
+        counts = len(material.authentic), len(material.adversarial)
+        log.info("Using %d authentic and %d adversarial texts.", *counts)
         split, rate = material.split(shares, args.seed), args.false_positive_rate
         fitted = fit_judge(profile, Measurements(model, *running), split, rate, args.seed)
         detector = Detector(model, *fitted)

@@ -16,7 +16,7 @@ def _mistyped(sentence: str, draw: Random) -> str:
     chosen = draw.sample(words, min(len(words), draw.choice((1, 1, 2))))
     for word in sorted(chosen, key=lambda word: -word.start()):
         at = draw.randrange(word.start(), word.end() - 1)
-        here, after = sentence[at : at + 2]
+        here, after = sentence[at], sentence[at + 1]
         other = draw.choice(string.ascii_lowercase)
         slip = draw.choice((after, here + here + after, other + after, after + here))
         sentence = sentence[:at] + slip + sentence[at + 2 :]

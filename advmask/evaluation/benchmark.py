@@ -68,9 +68,9 @@ class Benchmark:
 
     def fit(self, method: Profile | str, split: Split) -> Fitted:
         if isinstance(method, Profile):
-            judge, *rest = fit_judge(method, self.measurements, split, None, self.seed)
-            detector = Detector(self.model, judge, *rest)
-            return Fitted(Scorer(judge.measure, judge.score), detector.threshold, detector)
+            judge, threshold, report = fit_judge(method, self.measurements, split, None, self.seed)
+            detector = Detector(self.model, judge, threshold, report)
+            return Fitted(Scorer(judge.measure, judge.score), threshold, detector)
         scorer = self._rivals.fit(method, split)
         scores = self._scores(scorer, texts_of(split.validation))
         return Fitted(scorer, best_threshold(scores, labels_of(split.validation)), None)

@@ -12,7 +12,8 @@ _BREAK = re.compile(r"(?<=[.!?])\s+|(?:<br />|\\n)+")
 
 def review_sentences(path: Path, count: int) -> Corpus:
     """The first or last sentence of a review, where its verdict usually is, under its label."""
-    reviews, draw, found = read_corpus(str(path), ReadOptions()), Random(0), {}
+    reviews, draw = read_corpus(str(path), ReadOptions()), Random(0)
+    found: dict[str, str | None] = {}
     assert reviews.labels is not None
     for row in draw.sample(range(len(reviews.texts)), len(reviews.texts)):
         sentences = [part.strip('" ') for part in _BREAK.split(str(reviews.texts[row])) if part]
