@@ -42,14 +42,9 @@ bench: .venv/installed-dev
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
-# SST2_DEV is the SST-2 development set, with its labels.
-PROFILE ?= paper
-OUTPUT ?= advmask/bundled/distilbert-sst2
+# DATA is the folder that docs/detection.md describes.
 bundled: .venv/installed
-	$(BIN)/advmask fit --model distilbert/distilbert-base-uncased-finetuned-sst-2-english \
-		--data $(or $(SST2_DEV),$(error set SST2_DEV)) --output $(OUTPUT) --profile $(PROFILE) \
-		--attacks char-substitute,char-delete,char-insert,char-swap,word-delete,word-swap \
-		--test-share 0 --validation-share 0.2 --work work/sst2
+	$(BIN)/python -m benchmarks.reproduce $(or $(DATA),$(error set DATA)) bundled
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv

@@ -50,8 +50,19 @@ def test_masks_equal_a_plain_loop(stock, real, site):
 @pytest.mark.parametrize("profile", [None, "paper"])
 def test_the_bundled_detectors(real, profile):
     assert sum(path.stat().st_size for path in BUNDLED.glob("*/*")) < 2_000_000
-    texts = ["a charming and often affecting journey", "a chamring and often affceting journey"]
+    texts = [
+        f"the sequel {verb} a fine director on a lazy script ." for verb in ("wastes", "vastes")
+    ]
+    assert real.logits(texts).argmax(1).tolist() == [0, 1]
     assert Detector.load(model=real, profile=profile).predict(texts).tolist() == [False, True]
+
+
+def test_typos_that_leave_the_class_alone_pass(real):
+    texts = [
+        "a chamring and often affceting journey",
+        "the plot is a tired mess , and the jokse are dull",
+    ]
+    assert not Detector.load(model=real).predict(texts).any()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
