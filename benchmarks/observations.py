@@ -73,22 +73,26 @@ def main() -> None:
     parser.add_argument("records", type=Path, help="JSON lines from `advmask attack`")
     parser.add_argument("--detector", help="default: the bundled one with the profile paper")
     parser.add_argument("--parses")
-    parser.add_argument("--count", type=int, default=300, help="of each kind")
+    parser.add_argument("--count", type=int, default=200, help="of each kind")
     parser.add_argument("--work")
     parser.add_argument("--report", help="also save the HTML report here")
     args = parser.parse_args()
     detector = Detector.load(args.detector, profile=None if args.detector else "paper")
-    records = Random(0).sample(everything := read_records(args.records), len(everything))
+    records = read_records(args.records)
+    records = Random(0).sample(records, len(records))
     records = [_by_family(record) for record in records[: args.count]]
     corpus, sources = read_corpus(args.data, ReadOptions()), {x.original for x in records}
     right = rightly_classified(detector.model, corpus, False, Journal(args.work))
     authentic = Random(0).sample([text for text in right if text not in sources], len(records))
     analysis = Analysis(detector, authentic, records, parses=args.parses, work=args.work)
+    flagged = detector._judge.score(analysis._probes["adversarial"]._asdict()) > detector.threshold
+    families = np.array([record.attack for record in records])
     result = {
         "classifier": detector.model.name,
         "profile": detector.profile.name,
         "nearest neighbours' accuracy": _neighbours(analysis),
         **{name: _group(analysis, name) for name in ("authentic", "adversarial")},
+        "detected": {name: share(flagged[families == name]) for name in sorted({*families})},
         "refereeing heads": {
             name: {"texts": own["texts"], "share": _rounded(own["heads"].mean())}
             | {f"layers {layers}": _rounded(part) for layers, part in own["by_layers"].items()}

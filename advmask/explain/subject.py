@@ -20,11 +20,11 @@ class Subject(NamedTuple):
         if not isinstance(given, Detector | GatedClassifier):
             raise AdvmaskError(f"give a Detector or a GatedClassifier, not {type(given).__name__}")
         model, detector = (given.model, given) if isinstance(given, Detector) else (given, None)
-        if detector and detector.profile.uses_advnet:
-            return cls(model, detector, detector._judge)
-        with contextlib.suppress(AdvmaskError):  # the bundled one refuses any other classifier
-            return cls(model, detector, Detector.load(profile="paper", model=model)._judge)
-        return cls(model, detector, None)
+        judge = detector._judge if detector else None
+        if not isinstance(judge, Judge):
+            with contextlib.suppress(AdvmaskError):  # the bundled one refuses any other classifier
+                judge = Detector.load(profile="paper", model=model)._judge
+        return cls(model, detector, judge if isinstance(judge, Judge) else None)
 
     @property
     def masks(self) -> MaskConfig:

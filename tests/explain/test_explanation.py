@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -72,12 +70,14 @@ def test_a_classifier_alone_shows_the_masks_in_a_notebook(model):
     assert "no verdict" in page and page.count("<img") == 3 and "<html" not in page
 
 
-def test_a_detector_without_advnet_borrows_the_bundled_one_if_that_fits(detector, monkeypatch):
-    fast = object.__new__(advmask.Detector)
-    fast.model, fast.profile = detector.model, SimpleNamespace(uses_advnet=False)
-    assert Subject.of(fast) == (detector.model, fast, None)
+def test_a_detector_without_advnet_borrows_the_bundled_one_if_that_fits(
+    detector, fast_detector, monkeypatch
+):
+    fast = fast_detector
+    found = fast.explain("a god film")
+    assert found.score == fast.score(["a god film"])[0] and found.layer_labels is None
     monkeypatch.setattr(advmask.Detector, "load", lambda profile, model: detector)
-    assert Subject.of(fast) == (detector.model, fast, detector._judge)
+    assert Subject.of(fast) == (fast.model, fast, detector._judge)
 
 
 def test_bad_input(model, tmp_path):
