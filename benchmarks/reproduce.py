@@ -1,7 +1,7 @@
 """Runs the detection experiments. A stopped run goes on from its finished work.
 
 Each job writes benchmarks/results/detection/JOB.json, and is skipped once that exists. `bundled`
-refits the bundled detectors, and reads no test data.
+refits the bundled detectors, and reads no test data. `distilbert-attacks` writes to the work folder.
 """
 
 import argparse
@@ -19,6 +19,7 @@ RESULTS = Path(__file__).parent / "results" / "detection"
 JOBS: dict[str, Callable[[Lab], Report | None]] = {
     "bundled": distilbert.bundle,
     "distilbert": distilbert.evaluate,
+    "distilbert-attacks": distilbert.write_attacks,
     "distilbert-cost": distilbert.cost,
     "distilbert-choices": distilbert.choices,
     **{f"minilm-{task}": partial(ten_tasks.evaluate, task=task) for task in ten_tasks.TASKS},

@@ -1,6 +1,7 @@
 """DistilBERT SST-2: the bundled detectors, and the headline figures."""
 
 import dataclasses
+import json
 
 import numpy as np
 
@@ -49,6 +50,16 @@ def bundle(lab: Lab) -> None:
     for name, fitted in benchmark.fit_all(benchmark.material).items():
         assert fitted.detector
         fitted.detector.save(BUNDLED / f"distilbert-sst2-{name}")
+
+
+def write_attacks(lab: Lab) -> None:
+    """The first successes on the development set and the test set's, for other benchmarks."""
+    benchmark = _benchmark(lab, [])
+    test = lab.right_and_wrong(benchmark.model, lab.corpus("sst2", "test"))[0]
+    sets = {"dev": benchmark.material.adversarial, "test": benchmark.headline_set(Trial(test))[1]}
+    for name, records in sets.items():
+        lines = (json.dumps(dataclasses.asdict(record)) + "\n" for record in records)
+        (lab.work / f"attacks-{name}.jsonl").write_text("".join(lines))
 
 
 def choices(lab: Lab) -> Report:

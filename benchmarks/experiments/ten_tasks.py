@@ -13,13 +13,13 @@ from advmask.models.finetuning import Training
 from benchmarks.experiments.lab import Lab, Report
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
-# How many rows the classifier is trained on. Tasks with long texts get fewer.
+# The rows and epochs that each classifier is trained on, sized for two cores.
 TASKS = {
-    **{"sst2": 6920, "ag_news": 3000, "mrpc": 3668, "snli": 6000, "qqp": 6000},
-    **{"mnli": 4624, "qnli": 4049, "rte": 1890, "yelp": 1500, "imdb": 2000},
+    **{"sst2": (6920, 1), "ag_news": (3000, 1), "snli": (7000, 1), "qqp": (7000, 1)},
+    **{"mnli": (4624, 1), "qnli": (4049, 1), "yelp": (2122, 1), "imdb": (2000, 1)},
+    **{"mrpc": (3668, 2), "rte": (1890, 2)},
 }
-_TRAINING = Training(2, 1e-4, 16, 128, 0, "cpu", "bfloat16")
-_SOURCES, _TO_FIT, _TO_TEST, _QUERIES = 800, 200, 150, 50
+_SOURCES, _TO_FIT, _TO_TEST, _QUERIES = 800, 170, 135, 50
 
 
 def _rows(corpus: Corpus, start: int, end: int) -> Corpus:
@@ -35,15 +35,16 @@ def _sources(lab: Lab, task: str) -> tuple[Corpus, Corpus]:
     if task == "sst2":
         return _rows(lab.corpus(task, "dev"), 0, _SOURCES), _rows(test, 0, _SOURCES)
     if task == "rte":  # its test split is too small to share
-        spare = _rows(lab.corpus(task, "train"), TASKS[task], TASKS[task] + _SOURCES)
+        spare = _rows(lab.corpus(task, "train"), TASKS[task][0], TASKS[task][0] + _SOURCES)
         return spare, test
     half = min(_SOURCES, len(test.texts) // 2)
     return _rows(test, half, 2 * half), _rows(test, 0, half)
 
 
 def evaluate(lab: Lab, task: str) -> Report:
-    known = _rows(lab.corpus(task, "train"), 0, TASKS[task])
-    model = lab.finetuned(BASE, task, known, _TRAINING)
+    rows, epochs = TASKS[task]
+    known = _rows(lab.corpus(task, "train"), 0, rows)
+    model = lab.finetuned(BASE, task, known, Training(epochs, 1e-4, 16, 128, 0, "cpu", "bfloat16"))
     (texts, _), (test, wrong) = (lab.right_and_wrong(model, part) for part in _sources(lab, task))
     attacker, texts = lab.attacker(model, max_queries=_QUERIES), apart_from(texts, test)
     material = Material.by_attacking(attacker, texts, THESIS_ATTACKS, 3, False, _TO_FIT)
@@ -51,7 +52,7 @@ def evaluate(lab: Lab, task: str) -> Report:
     benchmark = Benchmark(attacker, material, [*methods, "fgws", "gradmask"], known.texts)
     report = benchmark.run(Trial(test, mixed=_TO_TEST, timed=0))
     return {
-        "classifier": {"trained_on": len(known.texts), "accuracy": len(test) / len(test + wrong)},
+        "classifier": {"rows": rows, "epochs": epochs, "accuracy": len(test) / len(test + wrong)},
         "adversarial_to_fit": len(material.adversarial),
         **{key: report[key] for key in ("sizes", "validation_auroc", "mixed")},
     }
