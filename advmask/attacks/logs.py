@@ -20,7 +20,10 @@ def _read(source: str, options: ReadOptions) -> Table:
         usual = any(prefixed_text_columns(names, prefix) for prefix in ("perturbed", ""))
         return usual or bool(find_text_columns(names, options))
 
-    return read_table(source, options, is_header)
+    table = read_table(source, options, is_header)
+    if not table.rows and not table.columns:
+        raise AdvmaskError(f"{source} is empty; an attack that never succeeds writes nothing")
+    return table
 
 
 def _unguarded(text: Text) -> Any:

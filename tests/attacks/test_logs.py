@@ -62,3 +62,9 @@ def test_another_file_is_refused(tmp_path):
     (tmp_path / "data.csv").write_text("text\nfine\n")
     with pytest.raises(AdvmaskError, match="not an attack log"):
         read_attack_log(tmp_path / "data.csv")
+
+
+def test_an_empty_file_says_so(tmp_path):
+    (tmp_path / "attacks.jsonl").touch()
+    with pytest.raises(AdvmaskError, match="is empty"):
+        read_attack_log(tmp_path / "attacks.jsonl")
