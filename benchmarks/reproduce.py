@@ -1,7 +1,7 @@
 """Runs the detection experiments. A stopped run goes on from its finished work.
 
 Each job writes benchmarks/results/detection/JOB.json, and is skipped once that exists. `bundled`
-refits the bundled detectors, and reads no test data. `distilbert-attacks` writes to the work folder.
+refits the bundled detectors, and reads no test data. `distilbert-attacks` writes to --work.
 """
 
 import argparse

@@ -12,7 +12,7 @@ _DEPTH, _COLUMNS = 768, 3072
 
 
 @pytest.mark.parametrize("implementation", ["advmask", "torch"])
-@pytest.mark.parametrize("rows", [16, 128, 1024])
+@pytest.mark.parametrize("rows", [16, 128, 256, 1024])
 def test_dense(
     measure: Callable[..., None],
     monkeypatch: pytest.MonkeyPatch,

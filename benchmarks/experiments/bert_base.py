@@ -12,12 +12,10 @@ from advmask.detection.splits import Split, split_examples
 from advmask.evaluation.benchmark import Benchmark, examples_of
 from advmask.evaluation.material import Material
 from advmask.evaluation.names import PROFILES
-from advmask.models.finetuning import Training
 from benchmarks.experiments.lab import Lab, Report
 from benchmarks.experiments.other_judges import other_judges
 
 BASE = "google-bert/bert-base-uncased"
-_TRAINING = Training(1, 4e-5, 16, 128, 0, "cpu", "bfloat16")
 _SOURCES, _SHARES, _SPLITS = 90, [0.65, 0.15, 0.2], 5
 _FEATURES = ("F1", "F2", "F3", "F1 F2", "F1 F3", "F2 F3", "F1b F2 F3", "F4", "F1 F2 F4")
 
@@ -37,7 +35,7 @@ def _over(benchmark: Benchmark, splits: list[Split]) -> Callable[[Profile | str]
 
 def evaluate(lab: Lab) -> Report:
     known = lab.corpus("sst2", "train")
-    model = lab.finetuned(BASE, "sst2", known, _TRAINING)
+    model = lab.finetuned(BASE, "sst2", known, 1, 4e-5)
     attacker = lab.attacker(model)
     right, wrong = lab.right_and_wrong(model, lab.corpus("sst2", "dev"))
     by_text = attacker.attempts(shuffled(right, "sources")[:_SOURCES], THESIS_ATTACKS, None)

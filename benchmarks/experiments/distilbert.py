@@ -26,7 +26,7 @@ _FOREIGN_LOGS = {
     "yoo2022-adjusted": "yoo2022/bert-base-uncased-sst2-tfadj.csv",
     "yoo2022-roberta-pwws": "yoo2022/roberta-base-sst2_pwws_2021-06-28-16-04.csv",
 }
-_FOREIGN_TEXTS, _TO_CALIBRATE = 300, 500
+_FOREIGN_TEXTS, _TO_CALIBRATE, _TO_TIME = 300, 500, 64
 
 
 def _without(group: str) -> Profile:
@@ -124,6 +124,12 @@ def evaluate(lab: Lab) -> Report:
 
 
 def cost(lab: Lab) -> Report:
-    benchmark = _benchmark(lab, [*map(Profile.named, PROFILES), *RIVALS])
-    texts = lab.corpus("sst2", "dev").texts[:64]
-    return {"milliseconds": benchmark.costs(benchmark.fit_all(benchmark.material), texts, rounds=3)}
+    """A method's time does not depend on how well it was fitted, so a few attacks do."""
+    model = GatedClassifier.from_pretrained(MODEL)
+    attacker, dev = lab.attacker(model), lab.corpus("sst2", "dev")
+    sources = lab.right_and_wrong(model, dev)[0][_TO_TIME:]
+    material = Material.by_attacking(attacker, sources[:100], None, 1, False)
+    methods = [*map(Profile.named, PROFILES), *RIVALS]
+    benchmark = Benchmark(attacker, material, methods, lab.corpus("sst2", "train").texts)
+    fitted = benchmark.fit_all(material)
+    return {"milliseconds": benchmark.costs(fitted, dev.texts[:_TO_TIME], rounds=3)}

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from advmask import AttackConfig, GatedClassifier
 from advmask.attacks.runner import Attacker
 from advmask.attacks.sources import right_and_wrong
@@ -15,6 +17,8 @@ from advmask.models.finetuning import Training, finetune, hold_out
 from advmask.texts import Text
 
 Report = dict[str, Any]
+# Emulated bfloat16 is several times slower than float32.
+TRAINING_DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,15 @@ class Lab:
         vectors = str(self.data / "lexical" / "counterfitted_neighbors.json")
         return Attacker(model, AttackConfig(vectors=vectors, **config), True, self.journal)
 
-    def finetuned(self, base: str, task: str, corpus: Corpus, how: Training) -> GatedClassifier:
+    def finetuned(
+        self, base: str, task: str, corpus: Corpus, epochs: int, learning_rate: float
+    ) -> GatedClassifier:
         folder = self.work / "models" / f"{Path(base).name}-{task}"
         if not folder.exists():
             classes = json.loads(self.path(task, "").with_name("meta.json").read_text())
             rows = [
                 (t, int(n)) for t, n in zip(corpus.texts, corpus.labels or [], strict=True) if n
             ]
+            how = Training(epochs, learning_rate, 16, 128, 0, "cpu", TRAINING_DTYPE)
             finetune(base, classes["label_names"], *hold_out(rows, 0.01, 0), folder, how, True)
         return GatedClassifier.from_pretrained(folder)

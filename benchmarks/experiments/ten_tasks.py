@@ -9,7 +9,6 @@ from advmask.detection.splits import apart_from
 from advmask.evaluation.benchmark import Benchmark, Trial
 from advmask.evaluation.material import Material
 from advmask.evaluation.names import PROFILES
-from advmask.models.finetuning import Training
 from benchmarks.experiments.lab import Lab, Report
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -44,7 +43,7 @@ def _sources(lab: Lab, task: str) -> tuple[Corpus, Corpus]:
 def evaluate(lab: Lab, task: str) -> Report:
     rows, epochs = TASKS[task]
     known = _rows(lab.corpus(task, "train"), 0, rows)
-    model = lab.finetuned(BASE, task, known, Training(epochs, 1e-4, 16, 128, 0, "cpu", "bfloat16"))
+    model = lab.finetuned(BASE, task, known, epochs, 1e-4)
     (texts, _), (test, wrong) = (lab.right_and_wrong(model, part) for part in _sources(lab, task))
     attacker, texts = lab.attacker(model, max_queries=_QUERIES), apart_from(texts, test)
     material = Material.by_attacking(attacker, texts, THESIS_ATTACKS, 3, False, _TO_FIT)
