@@ -129,7 +129,7 @@ def cost(lab: Lab) -> Report:
     attacker, dev = lab.attacker(model), lab.corpus("sst2", "dev")
     sources = lab.right_and_wrong(model, dev)[0][_TO_TIME:]
     material = Material.by_attacking(attacker, sources[:100], None, 1, False)
-    methods = [*map(Profile.named, PROFILES), *RIVALS]
+    methods: list[Profile | str] = [*map(Profile.named, PROFILES), *RIVALS]
     benchmark = Benchmark(attacker, material, methods, lab.corpus("sst2", "train").texts)
     fitted = benchmark.fit_all(material)
     return {"milliseconds": benchmark.costs(fitted, dev.texts[:_TO_TIME], rounds=3)}
