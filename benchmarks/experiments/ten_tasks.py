@@ -1,5 +1,6 @@
 """The papers' ten tasks, on a fine-tuned MiniLM in the place of their BERT-Small."""
 
+from math import ceil
 from random import Random
 
 from advmask import Profile
@@ -16,7 +17,7 @@ BASE = "sentence-transformers/all-MiniLM-L6-v2"
 TASKS = {
     **{"sst2": (6920, 1), "ag_news": (3000, 1), "snli": (7000, 1), "qqp": (7000, 1)},
     **{"mnli": (4624, 1), "qnli": (4049, 1), "yelp": (2122, 1), "imdb": (2000, 1)},
-    **{"mrpc": (3668, 2), "rte": (1890, 2)},
+    **{"mrpc": (3668, 2), "rte": (1890, 5)},
 }
 _SOURCES, _TO_FIT, _TO_TEST, _QUERIES = 800, 170, 135, 50
 
@@ -46,10 +47,14 @@ def evaluate(lab: Lab, task: str) -> Report:
     model = lab.finetuned(BASE, task, known, epochs, 1e-4)
     (texts, _), (test, wrong) = (lab.right_and_wrong(model, part) for part in _sources(lab, task))
     attacker, texts = lab.attacker(model, max_queries=_QUERIES), apart_from(texts, test)
-    material = Material.by_attacking(attacker, texts, THESIS_ATTACKS, 3, False, _TO_FIT)
+    tries, trial = 3, Trial(test, mixed=_TO_TEST, timed=0)
+    if task == "rte":  # so few sources give enough attacks only if each may get every kind
+        tries = len(THESIS_ATTACKS)
+        trial = Trial(test, quota=ceil(_TO_TEST / tries), timed=0)
+    material = Material.by_attacking(attacker, texts, THESIS_ATTACKS, tries, False, _TO_FIT)
     methods: list[Profile | str] = [*map(Profile.named, PROFILES), "max-softmax", "word-pieces"]
     benchmark = Benchmark(attacker, material, [*methods, "fgws", "gradmask"], known.texts)
-    report = benchmark.run(Trial(test, mixed=_TO_TEST, timed=0))
+    report = benchmark.run(trial)
     return {
         "classifier": {"rows": rows, "epochs": epochs, "accuracy": len(test) / len(test + wrong)},
         "adversarial_to_fit": len(material.adversarial),
