@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import sys
@@ -84,9 +85,19 @@ def assert_same_as_one_process(output, source, folder):
     assert not Path(f"{output}.work").exists()
 
 
+def ask_processes(question):
+    """Answers by process, for this one and all below it. Ray ends workers at any moment."""
+    answers = {}
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                answers[process] = question(process)
+    return answers
+
+
 def workers():
-    started = psutil.Process().children(recursive=True)
-    return [x for x in started if x.status() != "zombie" and "_Worker" in " ".join(x.cmdline())]
+    commands = ask_processes(psutil.Process.cmdline)
+    return [process for process, words in commands.items() if "_Worker" in " ".join(words)]
 
 
 @pytest.mark.exhaustive
@@ -129,8 +140,7 @@ def test_a_workers_failure_is_one_line(cluster, source, folder, tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_cluster_listens_on_loopback_only(cluster):
-    started = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    sockets = [s for x in started if x.status() != "zombie" for s in x.net_connections()]
+    sockets = [s for found in ask_processes(psutil.Process.net_connections).values() for s in found]
     addresses = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
     assert addresses - {"::1"} == {"127.0.0.1"}
 
