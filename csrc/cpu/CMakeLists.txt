@@ -1,8 +1,9 @@
 option(ADVMASK_EMULATE_AVX512 "For tests: build the AVX-512 tiling from AVX2 instructions" OFF)
 find_package(OpenMP)
+include(CheckCXXCompilerFlag)
 
 # NO_EXTRAS keeps link-time optimisation from mixing the instruction sets.
-pybind11_add_module(_cpu NO_EXTRAS bindings.cpp runtime.cpp)
+pybind11_add_module(_cpu NO_EXTRAS bindings.cpp encoder.cpp processor.cpp runtime.cpp)
 
 function(add_variant source name lanes)
   add_library(${name} OBJECT ${source})
@@ -25,6 +26,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_quantized(int8_avx2 int8_avx2.h 8 -mavx2 -mfma -mtune=haswell)
   add_quantized(int8_vnni int8.h 16 -mavx512f -mavx512vnni -mfma)
   add_quantized(bfloat16_avx512 bfloat16.h 16 -mavx512f -mavx512bf16 -mfma)
+  check_cxx_compiler_flag(-mamx-int8 ADVMASK_COMPILER_HAS_AMX)
+  if(ADVMASK_COMPILER_HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_compile_definitions(_cpu PRIVATE ADVMASK_AMX)
+    set(amx -mavx512f -mfma -mamx-tile)
+    add_quantized(int8_amx int8.h 16 ${amx} -mamx-int8 -DADVMASK_TILE_PRODUCT=_tile_dpbusd)
+    add_quantized(bfloat16_amx bfloat16.h 16 ${amx} -mavx512bf16 -mamx-bf16
+                  -DADVMASK_TILE_PRODUCT=_tile_dpbf16ps)
+  endif()
   if(ADVMASK_EMULATE_AVX512)
     target_compile_definitions(_cpu PRIVATE ADVMASK_EMULATE_AVX512)
     add_variant(variant.cpp avx512 16 -mavx2 -mfma -O1)

@@ -87,6 +87,12 @@ struct Variant {
 void set_threads(int count);
 Index thread_count();
 void run_tasks(Index count, void (*task)(const void* context, Index index), const void* context);
+template <class Task>
+static void parallel_for(Index count, const Task& task) {
+  run_tasks(
+      count, [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); }, &task);
+}
+
 // This thread's reusable, cache-line-aligned memory. A later call invalidates it.
 void* scratch(Index bytes);
 

@@ -6,15 +6,12 @@
 #include <array>
 #include <vector>
 
-#include "quantized/api.h"
+#include "encoder.h"
+#include "processor.h"
 
 namespace py = pybind11;
 
 namespace advmask {
-
-extern const Variant portable, avx2, avx512;
-extern const QuantizedVariant int8_portable, int8_avx2, int8_vnni, bfloat16_avx512;
-
 namespace {
 
 using Address = std::uintptr_t;
@@ -29,41 +26,6 @@ T* at(Address address) {
 HeadTensor heads_at(const Strided& x) {
   const Index bytes = kElementBytes[x[4]];
   return {at<char>(x[0]), x[1] * bytes, x[2] * bytes, x[3] * bytes, Dtype(x[4])};
-}
-
-std::vector<const Variant*> runnable_variants() {
-  std::vector<const Variant*> found;
-#ifdef ADVMASK_X86
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef ADVMASK_EMULATE_AVX512
-  if (has_avx2) found.push_back(&avx512);
-#else
-  if (has_avx2 && __builtin_cpu_supports("avx512f")) found.push_back(&avx512);
-#endif
-  if (has_avx2) found.push_back(&avx2);
-#endif
-  found.push_back(&portable);
-  return found;
-}
-
-// Those that the processor runs without going past this variant's instruction set, fastest first.
-std::vector<const QuantizedVariant*> quantized_variants([[maybe_unused]] const Variant& variant) {
-  std::vector<const QuantizedVariant*> found;
-#ifdef ADVMASK_X86
-  if (&variant == &avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&int8_vnni);
-  if (&variant == &avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&bfloat16_avx512);
-  if (&variant != &portable) found.push_back(&int8_avx2);
-#endif
-  found.push_back(&int8_portable);
-  return found;
-}
-
-bool is_intel() {
-#ifdef ADVMASK_X86
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
 }
 
 void bind_arguments(py::module_& module) {
@@ -153,6 +115,28 @@ void bind_variant(py::module_& module) {
   });
 }
 
+void bind_encoder(py::module_& module) {
+  py::class_<Dense>(module, "Dense", py::module_local())
+      .def(py::init([](const QuantizedVariant* quantized, Address packed, Address bias,
+                       Index columns, Index depth) {
+        return Dense{quantized, at<char>(packed), at(bias), columns, depth};
+      }));
+  py::class_<Layer>(module, "Layer", py::module_local())
+      .def(py::init([](Dense query, Dense projection, Dense output, Dense expand, Dense contract,
+                       Norm attention_norm, Norm output_norm, Address gelu_bias, Index heads) {
+        return Layer{query, projection, output, expand, contract, attention_norm, output_norm,
+                     at(gelu_bias), heads};
+      }));
+  auto run = [](const Encoder& encoder, Address x, Address hidden, Address first_tokens,
+                Address offsets, Index batch, Index first_layer, Index end_layer) {
+    run_encoder(encoder, {at(x), at(hidden), at(first_tokens), at<std::int32_t>(offsets), batch,
+                          first_layer, end_layer});
+  };
+  py::class_<Encoder>(module, "Encoder", py::module_local())
+      .def(py::init<const Variant*, std::vector<Layer>>())
+      .def("run", run, py::call_guard<py::gil_scoped_release>());
+}
+
 }  // namespace
 }  // namespace advmask
 
@@ -160,8 +144,10 @@ PYBIND11_MODULE(_cpu, module) {
   advmask::bind_arguments(module);
   advmask::bind_quantized_variant(module);
   advmask::bind_variant(module);
+  advmask::bind_encoder(module);
   module.def("variants", advmask::runnable_variants, py::return_value_policy::reference,
              "The builds that this processor can run, fastest first.");
+  module.def("amx_variants", advmask::amx_variants, py::return_value_policy::reference);
   module.def("set_threads", advmask::set_threads);
   module.def(
       "make_resident",

@@ -21,10 +21,14 @@ Index thread_count() { return threads; }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   const int team = threads;
+  if (team == 1 || count == 1) {
+    for (Index index = 0; index < count; ++index) task(context, index);
+    return;
+  }
   // Dynamic, since closed heads and short samples make tasks uneven.
   [[maybe_unused]] const Index chunk = std::max<Index>(1, count / (32 * team));
   std::exception_ptr failure;  // an exception must not leave a parallel region
-#pragma omp parallel for schedule(dynamic, chunk) num_threads(team) if (team > 1 && count > 1)
+#pragma omp parallel for schedule(dynamic, chunk) num_threads(team)
   for (Index index = 0; index < count; ++index) {
     try {
       task(context, index);

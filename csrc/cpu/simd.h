@@ -96,11 +96,5 @@ ADVMASK_INLINE Vec exp_nonpositive(Vec x) {
   return x < -60.0f ? Vec{} : power * (Vec)((Bits)shifted << 23);
 }
 
-template <class Task>
-void parallel_for(Index count, const Task& task) {
-  run_tasks(
-      count, [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); }, &task);
-}
-
 }  // namespace
 }  // namespace advmask

@@ -26,10 +26,10 @@ ADVMASK_INLINE void with_count(Index n, Body body) {
 
 // Calls body(first, rows) on nearly equal tiles: a last tile of one or two rows would wait on the
 // latency of its own sums.
-template <class Body>
+template <int Most = kTileRows, class Body>
 ADVMASK_INLINE void for_row_tiles(Index rows, Body body) {
   if (rows == 0) return;
-  const Index tiles = ceil_div(rows, kTileRows);
+  const Index tiles = ceil_div(rows, Most);
   const Index size = std::uint32_t(rows) / std::uint32_t(tiles), spare = rows - size * tiles;
   for (Index tile = 0, first = 0; tile < tiles; ++tile) {
     const Index count = size + (tile < spare);

@@ -1,4 +1,8 @@
-"""The CPU's int8 and bfloat16 products, in every build that this processor runs."""
+"""The CPU's int8 and bfloat16 products, in every build that this processor runs or emulates."""
+
+import ctypes
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +14,30 @@ from advmask_kernels._encoder import Packing
 
 # Each with the narrowest float32 build that goes with it.
 VARIANTS = {own.name: (own, base) for base in native.VARIANTS.values() for own in base.quantized()}
+EMULATED = {
+    own.name: (own, native.VARIANTS["avx512"])
+    for own in native.module.amx_variants()
+    if own.name not in VARIANTS and "bfloat16_avx512" in VARIANTS
+}
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(scope="module")
+def amx_emulator(tmp_path_factory):
+    library = tmp_path_factory.mktemp("amx") / "emulator.so"
+    source = Path(__file__).with_name("amx_emulator.c")
+    subprocess.run(["cc", "-O3", "-shared", "-fPIC", source, "-o", library], check=True)
+    emulator = ctypes.CDLL(str(library))
+    emulator.start()
+    yield
+    emulator.stop()
+    assert ctypes.c_long.in_dll(emulator, "emulated_products").value > 0
+
+
+@pytest.fixture(params=VARIANTS | EMULATED)
 def dense(request, monkeypatch):
-    variant, base = VARIANTS[request.param]
+    if request.param in EMULATED:
+        request.getfixturevalue("amx_emulator")
+    variant, base = (VARIANTS | EMULATED)[request.param]
     monkeypatch.setattr(native, "active", base)
     torch.manual_seed(0)
     return lambda weight, bias=None: quantized.Dense(variant, weight, bias)
@@ -46,6 +69,16 @@ def test_forward_and_backward(dense, shape):
     back.copy_(x)
     layer.backward(grad, back, accumulate=True)
     assert_rounded(back, grad, weight.T, x)
+
+
+@pytest.mark.skipif("int8_amx" not in VARIANTS | EMULATED, reason="needs AMX or AVX-512 BF16")
+@pytest.mark.parametrize("dense", ["int8_amx"], indirect=True)
+def test_amx_gives_the_bits_of_vnni(dense):
+    for rows in (*range(1, 36), 144, 150):
+        depth, columns = torch.randint(1, 200, (2,)).tolist()
+        x, weights = torch.randn(rows, depth), (torch.randn(columns, depth), torch.randn(columns))
+        vnni = quantized.Dense(VARIANTS["int8_vnni"][0], *weights)
+        assert torch.equal(forward(dense(*weights), x), forward(vnni, x))
 
 
 def test_rows_and_columns_have_their_own_scales(dense):

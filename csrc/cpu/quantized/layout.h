@@ -22,6 +22,8 @@ constexpr Index kLineSteps = 16;  // a cache line
 struct PanelHeader {
   float scales[kPanel], bias[kPanel];
   Word start[kPanel];  // what each column's sum starts from
+
+  const Word* weights() const { return reinterpret_cast<const Word*>(this + 1); }
 };
 
 ADVMASK_INLINE Bits load_words(const Word* from) { return *reinterpret_cast<const Words*>(from); }

@@ -8,6 +8,11 @@
 #include "../gelu.h"
 #include "../output_blocks.h"
 #include ADVMASK_FORMAT
+#ifdef ADVMASK_TILE_PRODUCT
+#include "amx.h"
+#else
+#include "vectors.h"
+#endif
 
 namespace advmask {
 namespace {
@@ -38,7 +43,7 @@ void pack(const float* weights, const float* bias, Index columns, Index depth, c
 
 struct Strip {
   const PanelHeader* header;
-  Index column, lines;
+  Index column;
   Upcoming upcoming;
 };
 
@@ -69,19 +74,6 @@ constexpr Writer kWriters[2][3] = {
      write_tile<true, Combine::multiply>},
 };
 
-template <int Rows>
-__attribute__((noinline)) void run_tile(const QuantizedProduct& product, const Strip& strip,
-                                        const Word* x, const float* row_scales, float* out) {
-  for (int row = 0; row < Rows; ++row) {
-    for (Index i = 0; i < kPanel; i += 16) __builtin_prefetch(out + row * product.columns + i, 1);
-  }
-  Bits sums[Rows][2];
-  Format::multiply(x, reinterpret_cast<const Word*>(strip.header + 1), strip.header->start,
-                   strip.lines, strip.upcoming, sums);
-  kWriters[product.gelu_bias != nullptr][int(product.combine)](product, strip, sums, row_scales,
-                                                               Rows, out);
-}
-
 // Whether any of these samples needs any of a panel's columns.
 bool is_needed(const OpenHeads& heads, Range samples, Index column, Index columns) {
   const Index last = (smaller(column + kPanel, columns) - 1) / heads.size;
@@ -98,7 +90,8 @@ void multiply_block(const QuantizedProduct& product, const OpenHeads* heads, Ran
   if (rows.empty()) return;
   const Index lines = lines_of(product.depth), row_words = lines * kLineSteps;
   const Index values = lines * Format::kLineValues, bytes = panel_bytes(product.depth);
-  auto* spare = static_cast<float*>(scratch(4 * (values + kBlockRows * row_words)));
+  auto* spare = static_cast<float*>(
+      scratch(4 * (values + kBlockRows * row_words + Multiplier::kWordsReadPastEnd)));
   auto* packed = reinterpret_cast<Word*>(spare + values);
   float scales[kBlockRows];
   Range samples[kBlockRows];  // by a tile's first row
@@ -107,7 +100,7 @@ void multiply_block(const QuantizedProduct& product, const OpenHeads* heads, Ran
     while (sample + 1 < heads->batch && heads->offsets[sample + 1] <= rows.begin + row) ++sample;
     return sample;
   };
-  for_row_tiles(rows.size(), [&](Index first, Index height) {
+  for_row_tiles<Multiplier::kRows>(rows.size(), [&](Index first, Index height) {
     for (Index i = 0; i < height; ++i) {
       scales[first + i] = Format::pack_row(
           product.x + (rows.begin + first + i) * product.depth, product.depth, spare,
@@ -115,18 +108,22 @@ void multiply_block(const QuantizedProduct& product, const OpenHeads* heads, Ran
     }
     if (heads) samples[first] = {sample_of(first), sample_of(first + height - 1) + 1};
   });
-  const Index prefetch_stride = ceil_div(4 * kPanel, ceil_div(rows.size(), kTileRows));
+  const Index prefetch_stride = ceil_div(4 * kPanel, ceil_div(rows.size(), Multiplier::kRows));
+  const Multiplier multiplier;
+  const Writer write = kWriters[product.gelu_bias != nullptr][int(product.combine)];
   for (Index column = columns.begin; column < columns.end; column += kPanel) {
     const char* panel = product.packed + column / kPanel * bytes;
-    Strip strip = {reinterpret_cast<const PanelHeader*>(panel), column, lines,
+    Strip strip = {reinterpret_cast<const PanelHeader*>(panel), column,
                    {panel + bytes + sizeof(PanelHeader), prefetch_stride}};
     for (Index i = 0; i < Index(sizeof(PanelHeader)); i += 64) __builtin_prefetch(panel + bytes + i);
-    for_row_tiles(rows.size(), [&](Index first, Index count) {
+    for_row_tiles<Multiplier::kRows>(rows.size(), [&](Index first, Index count) {
       if (heads && !is_needed(*heads, samples[first], column, product.columns)) return;
-      with_count<kTileRows>(count, [&](auto height) {
-        run_tile<height.value>(product, strip, packed + first * row_words, scales + first,
-                               product.out + (rows.begin + first) * product.columns + column);
-      });
+      float* out = product.out + (rows.begin + first) * product.columns + column;
+      for (Index row = 0; row < count; ++row) {
+        for (Index i = 0; i < kPanel; i += 16) __builtin_prefetch(out + row * product.columns + i, 1);
+      }
+      multiplier.run(count, packed + first * row_words, *strip.header, lines, strip.upcoming,
+                     [&](const Bits(*sums)[2]) { write(product, strip, sums, scales + first, count, out); });
       strip.upcoming.next += lines * Format::kWeightLineSteps * prefetch_stride;
     });
   }

@@ -1,8 +1,8 @@
-"""The last layer's attention in a quantized encoder: one query a sample, against every token's key
-and value.
+"""The last layer's attention on the CPU's own kernels: one query a sample, against every token's
+key and value.
 
-`FirstTokenAttention` does less arithmetic, but with torch's products, whose last bits follow the
-batch. Rounding to int8 would turn those into visible differences.
+`FirstTokenAttention` does less arithmetic, but in many small calls of torch's products, whose last
+bits follow the batch. Rounding to int8 would turn those into visible differences.
 """
 
 import torch

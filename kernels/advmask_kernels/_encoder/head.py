@@ -9,6 +9,7 @@ from torch.nn import functional
 from .._backends.reference.layers import AddNorm
 from .packing import Packing
 from .weights import EncoderWeights
+from .workspace import Parts
 
 # Each activation, and its gradient from the upstream gradient and the input.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
@@ -21,8 +22,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 class ClassificationHead:
     """Computes in `wide`. A post-norm encoder's last layer has already picked the first tokens."""
 
-    def __init__(self, weights: EncoderWeights, device: torch.device, wide: torch.dtype) -> None:
-        self._wide, self._pooler = wide, weights.pooler.to(device, wide)
+    def __init__(
+        self, weights: EncoderWeights, device: torch.device, wide: torch.dtype, parts: Parts
+    ) -> None:
+        self._wide, self._pooler = wide, parts.Dense(*weights.pooler.to(device, wide))
         self._classifier = weights.classifier.to(device, wide)
         self._activate, self._activate_backward = _ACTIVATIONS[weights.pooler_activation]
         own = weights.pre_norm
@@ -35,7 +38,8 @@ class ClassificationHead:
             x = packing.sum_by_sample(x.to(self._wide)) / _counts(packing)
         elif self._pooling:
             x = x[packing.first_rows]
-        pooled = functional.linear(x.to(self._wide), *self._pooler)
+        pooled = x.new_empty(len(x), len(self._pooler.weight), dtype=self._wide)
+        self._pooler.forward(x.to(self._wide), pooled)
         x = self._activate(pooled)
         if norm := self._norm:
             x = functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)

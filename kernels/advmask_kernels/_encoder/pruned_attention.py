@@ -38,10 +38,10 @@ class NoHeads:
     """Only the output projection's bias is left."""
 
     def __init__(self, bias: Tensor, first_token_only: bool) -> None:
-        self._bias, self._first_token_only = bias, first_token_only
+        self.bias, self._first_token_only = bias, first_token_only
 
     def forward(self, space: Workspace, x: Tensor, gates: LayerGates, out: Tensor) -> None:
-        out.copy_(self._bias)
+        out.copy_(self.bias)
 
     def backward(
         self, space: Workspace, grad: Tensor, gate_grads: LayerGates, to_input: bool

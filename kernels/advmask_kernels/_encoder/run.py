@@ -81,25 +81,34 @@ class EncoderRun:
     ) -> EncoderOutput:
         """Gates are [B, layers, heads]. `keep` allows `backward`, and then reads nothing back from
         the device."""
-        space, layers = self.space, self.encoder.layers
+        space, count = self.space, len(self.encoder.layers)
         space.keep = keep
         with self._plain_arithmetic():
             self._gates = self._by_layer(gates), self._by_layer(score_gates)
-            skip = self._layers_worth_skipping_in()
             x, start, checkpoint = space.embedded, 0, None
-            first_rows = space.packing.first_rows
-            first_tokens = x.new_empty(space.packing.batch, len(layers), x.shape[1])
+            first_tokens = x.new_empty(space.packing.batch, count, x.shape[1])
             if resume:
                 start, x = resume.layer, resume.hidden
                 first_tokens[:, :start] = resume.first_tokens
-            for index in range(start, len(layers)):
-                if index == checkpoint_at:
-                    checkpoint = Checkpoint(index, x.clone(), first_tokens[:, :index].clone())
-                x = layers[index].forward(space, x, _of_layer(self._gates, index, skip[index]))
-                is_picked = index == len(layers) - 1 and isinstance(layers[index], Layer)
-                first_tokens[:, index] = x if is_picked else x.index_select(0, first_rows)
+            if checkpoint_at is not None and start <= checkpoint_at < count:
+                x = self._through(range(start, checkpoint_at), x, first_tokens)
+                start = checkpoint_at
+                checkpoint = Checkpoint(start, x.clone(), first_tokens[:, :start].clone())
+            x = self._through(range(start, count), x, first_tokens)
             logits, self._pooled = self.encoder.head.forward(space.packing, x)
         return EncoderOutput(logits, first_tokens, checkpoint)
+
+    def _through(self, some: range, x: Tensor, first_tokens: Tensor) -> Tensor:
+        space, layers, fused = self.space, self.encoder.layers, self.encoder.fused
+        is_plain = not space.keep and all(gates is None for gates in self._gates)
+        if some and is_plain and fused and fused.takes(x, space.packing):
+            return fused.forward(x, space.packing, some, first_tokens)
+        skip, first_rows = self._layers_worth_skipping_in(), space.packing.first_rows
+        for index in some:
+            x = layers[index].forward(space, x, _of_layer(self._gates, index, skip[index]))
+            is_picked = index == len(layers) - 1 and isinstance(layers[index], Layer)
+            first_tokens[:, index] = x if is_picked else x.index_select(0, first_rows)
+        return x
 
     def backward(self, grad_logits: Tensor, *, to_embedded: bool = False) -> EncoderGradients:
         """Every sample's own gradients, for the last `forward(keep=True)`."""

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -18,6 +19,9 @@ from .rotary import Rotary
 from .self_attention import FirstSelfAttention, SelfAttention
 from .weights import EncoderWeights, LayerWeights
 from .workspace import Parts
+
+if TYPE_CHECKING:
+    from .fused_layers import FusedLayers
 
 QUANTIZED = ("int8", "bfloat16")
 
@@ -78,11 +82,14 @@ class GatedEncoder:
         _backends.check_name(backend)
         if quantize and (reason := why_not_quantized(quantize, backend, device, dtype)):
             raise ValueError(f"quantize cannot be {quantize!r}: {reason}")
-        parts = quantized_parts(quantize) if quantize else layer_parts(backend, device, dtype)
-        self._first_token_attention = FirstQueryAttention if quantize else FirstTokenAttention
+        unrounded = layer_parts(backend, device, dtype)
+        parts = quantized_parts(quantize) if quantize else unrounded
+        is_native = unrounded.__name__.endswith("cpu.layers") and backend in ("auto", "cpu")
+        self._first_token_attention = FirstQueryAttention if is_native else FirstTokenAttention
         self.heads, self.device, self.dtype = weights.heads, device, dtype
         self.wide = torch.promote_types(dtype, torch.float32)  # of gates, logits and the head
-        self.head = ClassificationHead(weights, device, self.wide)
+        head_parts = unrounded if is_native else reference_layers
+        self.head = ClassificationHead(weights, device, self.wide, head_parts)
         self.layers: list[Layer | PreNormLayer] = []
         self.first_block: FirstSelfAttention | None = None
         norm = None
@@ -97,6 +104,11 @@ class GatedEncoder:
                 else Layer(*shared, is_last)
             )
             norm = own.output_norm
+        self.fused: FusedLayers | None = None
+        if is_native and not weights.pre_norm and weights.activation == "gelu":
+            from . import fused_layers  # which needs the compiled module
+
+            self.fused = fused_layers.FusedLayers(cast(list[Layer], self.layers), bool(quantize))
 
     def _attention(
         self,

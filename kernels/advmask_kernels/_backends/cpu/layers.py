@@ -52,7 +52,7 @@ def native_open_heads(heads: reference.OpenHeads) -> Any:
     )
 
 
-def _library_is_faster(x: Tensor) -> bool:
+def library_is_faster(x: Tensor) -> bool:
     return _LIBRARY_IS_TUNED and x.shape[0] >= LIBRARY_FROM_ROWS
 
 
@@ -71,15 +71,19 @@ class Dense(reference.Dense):
     def _backward_panels(self) -> Tensor:
         return _pack(checked_weight(self).T)
 
+    def described(self) -> Any:
+        addresses = address(self._forward_panels), address(self._own_bias)
+        return native.module.Dense(None, *addresses, *self.weight.shape)
+
     def forward(self, x: Tensor, out: Tensor) -> None:
-        if _library_is_faster(x):
+        if library_is_faster(x):
             super().forward(x, out)
         else:
             check_matrices(self, x, out)
             _kernels(x).multiply(_product(x, self._forward_panels, self._own_bias, out))
 
     def backward(self, grad: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        if _library_is_faster(grad):
+        if library_is_faster(grad):
             super().backward(grad, out, accumulate)
         else:
             check_matrices(self, out, grad)
@@ -109,34 +113,36 @@ class AddNorm(reference.AddNorm):
             private_copy("a parameter", x, self.weight, width) for x in (self.weight, self.bias)
         ]
 
-    def _norm(self) -> Any:
+    def described(self) -> Any:
         weight, bias = self._own
         return native.module.Norm(address(weight), address(bias), weight.numel(), self.eps)
 
     def forward(self, x: Tensor, residual: Tensor, out: Tensor) -> None:
         check_rows(self._own[0], x, residual, out)
-        _kernels(x).add_norm(self._norm(), *map(address, (x, residual, out)), x.shape[0])
+        _kernels(x).add_norm(self.described(), *map(address, (x, residual, out)), x.shape[0])
 
     def backward(self, grad: Tensor, summed: Tensor) -> None:
         check_rows(self._own[0], grad, summed)
-        _kernels(grad).add_norm_backward(self._norm(), address(grad), address(summed), len(grad))
+        _kernels(grad).add_norm_backward(
+            self.described(), address(grad), address(summed), len(grad)
+        )
 
 
 class BiasActivation(reference.BiasActivation):
     @functools.cached_property
-    def _own_bias(self) -> Tensor:
+    def own_bias(self) -> Tensor:
         return private_copy("a parameter", self.bias, self.bias, self.bias.numel())
 
     def forward(self, x: Tensor, out: Tensor) -> None:
         if self.kind == "gelu":
-            check_rows(self._own_bias, x, out)
-            _kernels(x).bias_gelu(*map(address, (self._own_bias, x, out)), *x.shape)
+            check_rows(self.own_bias, x, out)
+            _kernels(x).bias_gelu(*map(address, (self.own_bias, x, out)), *x.shape)
         else:
             super().forward(x, out)
 
     def backward(self, grad: Tensor, x: Tensor) -> None:
         if self.kind == "gelu":
-            check_rows(self._own_bias, grad, x)
-            _kernels(x).bias_gelu_backward(*map(address, (self._own_bias, x, grad)), *x.shape)
+            check_rows(self.own_bias, grad, x)
+            _kernels(x).bias_gelu_backward(*map(address, (self.own_bias, x, grad)), *x.shape)
         else:
             super().backward(grad, x)

@@ -57,6 +57,10 @@ class Dense(reference.Dense):
     def _backward_panels(self) -> Tensor:
         return self._pack(self.weight.T, None)
 
+    def described(self) -> Any:
+        packed = address(self._forward_panels)
+        return native.module.Dense(self._variant, packed, 0, *self.weight.shape)
+
     def _multiply(
         self,
         x: Tensor,

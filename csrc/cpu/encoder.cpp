@@ -1,0 +1,195 @@
+// The same kernels in the same order as advmask_kernels/_encoder/layer.py, so the same bits.
+//
+// A small batch shares each kernel among the threads. A large one is cut into chunks of whole
+// samples, and a task takes one chunk through one layer on one thread. Its intermediate results
+// then stay in that core's cache, and threads do not wait for each other after every kernel.
+#include "encoder.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <memory>
+#include <thread>
+
+namespace advmask {
+namespace {
+
+constexpr Index kChunkRows = 144;  // one block of a product, which reads its weights once
+constexpr Index kMostKeptBytes = 32 << 20;
+constexpr Index kUnbounded = 1 << 30;
+
+// Memory that this thread keeps for its next pass, since fresh pages take a tenth of a pass.
+class Buffers {
+ public:
+  explicit Buffers(Index floats) {
+    thread_local std::unique_ptr<SharedBuffer> kept;
+    thread_local Index kept_bytes = 0;
+    const Index bytes = floats * sizeof(float);
+    if (bytes > kMostKeptBytes) {
+      own_ = std::make_unique<SharedBuffer>(bytes);
+    } else if (bytes > kept_bytes) {
+      kept = std::make_unique<SharedBuffer>(bytes), kept_bytes = bytes;
+    }
+    next_ = reinterpret_cast<float*>((own_ ? own_ : kept)->data);
+  }
+
+  float* take(Index floats) { return (next_ += floats) - floats; }
+
+ private:
+  std::unique_ptr<SharedBuffer> own_;
+  float* next_;
+};
+
+struct Samples {
+  Index begin, end;
+};
+
+// Some samples on their way through one layer.
+class LayerRun {
+ public:
+  LayerRun(const Encoder& encoder, const EncoderPass& pass, Index index, Samples samples)
+      : kernels_(*encoder.kernels), layer_(encoder.layers[index]), width_(layer_.expand.depth),
+        batch_(samples.end - samples.begin), is_last_(index + 1 == Index(encoder.layers.size())),
+        first_token_stride_(encoder.layers.size() * width_),
+        offsets_(pass.offsets + samples.begin, pass.offsets + samples.end + 1) {
+    const Index first_row = offsets_[0];
+    for (std::int32_t& offset : offsets_) offset -= first_row;
+    x_ = (index == pass.first_layer ? pass.x : pass.hidden) + first_row * width_;
+    hidden_ = pass.hidden + first_row * width_;
+    first_tokens_ = pass.first_tokens + samples.begin * first_token_stride_ + index * width_;
+  }
+
+  void run() {
+    const Index tokens = offsets_.back(), rows = is_last_ ? batch_ : tokens;
+    const Index heads_width = layer_.output.depth, projected = tokens * layer_.projection.columns;
+    const Index widest = std::max(projected + 2 * rows * heads_width, rows * layer_.expand.columns);
+    Buffers buffers(widest + (is_last_ ? 2 : 1) * rows * width_);
+    float *sum = buffers.take(rows * width_), *inner = buffers.take(widest);
+    const float* residual = x_;
+    if (is_last_) {
+      residual = hidden_ = buffers.take(rows * width_);
+      for (Index i = 0; i < batch_; ++i) copy_row(x_ + offsets_[i] * width_, hidden_ + i * width_);
+    }
+    if (layer_.heads == 0) {
+      for (Index row = 0; row < rows; ++row) copy_row(layer_.output.bias, sum + row * width_);
+    } else {
+      float *heads = inner + projected, *queries = heads + rows * heads_width;
+      multiply(layer_.projection, x_, inner, tokens);
+      if (is_last_) multiply(layer_.query, residual, queries, rows);
+      attend(is_last_ ? queries : inner, inner, heads);
+      multiply(layer_.output, heads, sum, rows);
+    }
+    kernels_.add_norm(layer_.attention_norm, sum, residual, hidden_, rows);
+    multiply(layer_.expand, hidden_, inner, rows, layer_.gelu_bias);
+    multiply(layer_.contract, inner, sum, rows);
+    kernels_.add_norm(layer_.output_norm, sum, hidden_, hidden_, rows);
+    for (Index i = 0; i < batch_; ++i) {
+      copy_row(hidden_ + (is_last_ ? i : offsets_[i]) * width_,
+               first_tokens_ + i * first_token_stride_);
+    }
+  }
+
+ private:
+  void copy_row(const float* from, float* to) const { std::copy_n(from, width_, to); }
+
+  void multiply(const Dense& dense, const float* x, float* out, Index rows,
+                const float* gelu_bias = nullptr) const {
+    if (dense.quantized) {
+      return dense.quantized->multiply(
+          {x, dense.packed, gelu_bias, out, rows, dense.depth, dense.columns, Combine::replace},
+          nullptr);
+    }
+    const auto* packed = reinterpret_cast<const float*>(dense.packed);
+    kernels_.multiply({x, packed, dense.bias, out, rows, dense.depth, dense.columns, false});
+    if (gelu_bias) kernels_.bias_gelu(gelu_bias, out, out, rows, dense.columns);
+  }
+
+  // Each row of `projected` ends with its keys and its values.
+  void attend(float* queries, float* projected, float* out) const {
+    const Index width = layer_.output.depth, size = width / layer_.heads;
+    const Index stride = layer_.projection.columns;
+    auto by_head = [size](float* x, Index row_floats) {
+      return HeadTensor{reinterpret_cast<char*>(x), 0, 4 * size, 4 * row_floats, Dtype::float32};
+    };
+    std::vector<std::int32_t> one_each(is_last_ ? batch_ + 1 : 0);
+    for (std::size_t i = 0; i < one_each.size(); ++i) one_each[i] = i;
+    Attention call = {};
+    call.q = by_head(queries, is_last_ ? width : stride);
+    call.k = by_head(projected + stride - 2 * width, stride);
+    call.v = by_head(projected + stride - width, stride);
+    call.query_offsets = is_last_ ? one_each.data() : offsets_.data();
+    call.key_offsets = offsets_.data();
+    call.batch = batch_, call.heads = call.kv_heads = layer_.heads;
+    call.head_size = call.value_size = size;
+    call.queries = call.query_offsets[batch_], call.keys = offsets_.back();
+    call.first_diagonal = -kUnbounded, call.last_diagonal = kUnbounded;
+    call.scale = std::pow(double(size), -0.5), call.dropout_scale = 1;
+    kernels_.attention_forward(call, by_head(out, width));
+  }
+
+  const Variant& kernels_;
+  const Layer& layer_;
+  const Index width_, batch_;
+  const bool is_last_;
+  const Index first_token_stride_;
+  std::vector<std::int32_t> offsets_;  // from these samples' first row
+  const float* x_;
+  float *hidden_, *first_tokens_;
+};
+
+// None, where they would be too few or too uneven to keep every thread busy.
+std::vector<Samples> chunks_of(const EncoderPass& pass) {
+  std::vector<Samples> chunks;
+  Index most_rows = 0;
+  for (Index begin = 0, end = 1; begin < pass.batch; begin = end++) {
+    while (end < pass.batch && pass.offsets[end + 1] - pass.offsets[begin] <= kChunkRows) ++end;
+    chunks.push_back({begin, end});
+    most_rows = std::max<Index>(most_rows, pass.offsets[end] - pass.offsets[begin]);
+  }
+  if (thread_count() > 1 && 2 * thread_count() * most_rows > pass.offsets[pass.batch]) return {};
+  return chunks;
+}
+
+// Tasks are taken in order, a layer at a time, so the one that a task waits for has always begun.
+void run_by_chunks(const Encoder& encoder, const EncoderPass& pass,
+                   const std::vector<Samples>& chunks, Index layers) {
+  const Index count = chunks.size(), threads = thread_count();
+  std::vector<std::atomic<Index>> layers_done(count);
+  std::atomic<Index> next = 0;
+  std::atomic<bool> failed = false;
+  auto work = [&] {
+    for (Index task; (task = next++) < layers * count && !failed;) {
+      std::atomic<Index>& done = layers_done[task % count];
+      while (done < task / count && !failed) std::this_thread::yield();
+      if (failed) return;
+      LayerRun(encoder, pass, pass.first_layer + task / count, chunks[task % count]).run();
+      ++done;
+    }
+  };
+  parallel_for(threads, [&](Index) {
+    const Index own = thread_count();
+    set_threads(1);
+    try {
+      work();
+    } catch (...) {
+      failed = true, set_threads(own);
+      throw;
+    }
+    set_threads(own);
+  });
+}
+
+}  // namespace
+
+void run_encoder(const Encoder& encoder, const EncoderPass& pass) {
+  Index index = pass.first_layer;
+  // The last layer has a row a sample, too few in a chunk to repay reading its weights.
+  const Index whole_layers = std::min<Index>(pass.end_layer, encoder.layers.size() - 1) - index;
+  if (const std::vector<Samples> chunks = chunks_of(pass); !chunks.empty() && whole_layers > 0) {
+    run_by_chunks(encoder, pass, chunks, whole_layers);
+    index += whole_layers;
+  }
+  for (; index < pass.end_layer; ++index) LayerRun(encoder, pass, index, {0, pass.batch}).run();
+}
+
+}  // namespace advmask
