@@ -13,7 +13,14 @@ from pathlib import Path
 from advmask.bench import machine
 from advmask.evaluation.tables import as_json
 from benchmarks.bundle import bundle
-from benchmarks.experiments import bert_base, distilbert, papers_method, repair, ten_tasks
+from benchmarks.experiments import (
+    bert_base,
+    distilbert,
+    fgws_check,
+    papers_method,
+    repair,
+    ten_tasks,
+)
 from benchmarks.experiments.classifiers import RECIPES
 from benchmarks.experiments.lab import Lab, Report
 
@@ -30,6 +37,7 @@ JOBS: dict[str, Callable[[Lab], Report | None]] = {
     "distilbert-attacks": distilbert.write_attacks,
     "distilbert-cost": distilbert.cost,
     "distilbert-choices": distilbert.choices,
+    "fgws": fgws_check.evaluate,
     **{f"rivals-{name}": partial(ten_tasks.evaluate, name=name) for name in RECIPES},
     **{f"thesis-table-{x}": partial(ten_tasks.thesis_table, name=x) for x in ("sst2", "yelp")},
     **{f"minilm-{x}": partial(papers_method.evaluate, task=x) for x in papers_method.TASKS},

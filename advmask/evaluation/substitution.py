@@ -1,6 +1,6 @@
 """FGWS and NWS (Mozes et al. 2021): the confidence lost when rare words give way to others."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from random import Random
 
@@ -19,6 +19,7 @@ from .methods import Method, confidence_lost
 # A word in lower case to its substitute, or to itself.
 Substitute = Callable[[str], str]
 _PERCENTILES = range(0, 101, 10)
+_RESPELLED_LENGTHS = range(3, 25)
 
 
 def substituted(text: Text, substitute: Substitute) -> Text:
@@ -31,16 +32,37 @@ def substituted(text: Text, substitute: Substitute) -> Text:
     return text if problem_with(plainer) else plainer  # longer words can pass the size limit
 
 
+def _less_a_letter(word: str) -> list[str]:
+    """And the word itself. Two words that are one slip apart have one of these in common."""
+    if len(word) not in _RESPELLED_LENGTHS:
+        return []
+    return [word, *(word[:at] + word[at + 1 :] for at in range(len(word)))]
+
+
 class Substitutions:
     """
     Args:
         reference: the texts whose words are counted.
         related, version: a word's synonyms and neighbours, and what they depend on.
+        respells: whether a word that has none of those, and that the reference lacks, may give way
+            to one that is spelled nearly alike. The paper has no such step, and no attack on
+            characters; without it, both methods are at chance on those.
     """
 
-    def __init__(self, reference: list[Text], related: Neighbours, version: object) -> None:
+    def __init__(
+        self, reference: list[Text], related: Neighbours, version: object, respells: bool = True
+    ) -> None:
         self._counts = Counter(word.text.lower() for text in reference for word in words_of(text))
-        self._related, self._settings = related, (version, sorted(self._counts.items()))
+        self._lexicon, self._settings = related, (version, respells, sorted(self._counts.items()))
+        self._by_spelling = defaultdict[str, list[str]](list)
+        for word in sorted(self._counts) if respells else ():
+            for key in _less_a_letter(word):
+                self._by_spelling[key].append(word)
+
+    def _related(self, word: str) -> list[str]:
+        if (related := [*self._lexicon(word)]) or word in self._counts:
+            return related
+        return [other for key in _less_a_letter(word) for other in self._by_spelling.get(key, ())]
 
     def _method(self, name: str, setting: int, substitute: Substitute) -> Method:
         def compute(model: GatedClassifier, texts: list[Text]) -> Rows:

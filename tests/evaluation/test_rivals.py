@@ -77,6 +77,16 @@ def test_fgws_takes_the_commonest_substitute_and_nws_a_known_one(model):
     assert naive[1:] == [0, 0, 0]
 
 
+@pytest.mark.parametrize("slip", ["godo", "god", "goood", "gxod"])
+def test_a_word_that_no_lexicon_has_gives_way_to_one_spelled_alike(model, slip):
+    texts = [f"the film is {slip}", "the film is good", "the film is zzzz"]
+    before, after = model.logits(texts[:2]).softmax(1)[:, model.logits(texts[:1]).argmax()]
+    for respells, lost in ((True, float(before - after)), (False, 0)):
+        method = Substitutions(texts[1:2], lambda word: [], None, respells).nws(0)
+        scores = method.score(method.measure.compute(model, texts)).tolist()
+        assert scores == [pytest.approx(lost, abs=1e-5), 0, 0]
+
+
 def test_substitution_keeps_case():
     text = "Tired, TIRED", "McRare"
     assert substituted(text, lambda x: x.replace("tired", "good")) == ("Good, GOOD", "McRare")

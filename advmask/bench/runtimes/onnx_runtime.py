@@ -36,7 +36,7 @@ def _fused(subject: Subject) -> Path:
     return subject.exported("onnx-float32", _PACKAGES, write) / _FILE
 
 
-def _quantized(subject: Subject) -> Path:
+def _quantized(subject: Subject, by_channel: bool) -> Path:
     # Without VNNI, x86 sums pairs of products in 16 bits, which full-range weights overflow.
     has = set(instruction_sets())
     seven_bits = "avx2" in has and not has & {"avx_vnni", "avx512_vnni"}
@@ -46,12 +46,12 @@ def _quantized(subject: Subject) -> Path:
             _fused(subject),
             folder / _FILE,
             op_types_to_quantize=["MatMul", "Attention"],
-            per_channel=True,
+            per_channel=by_channel,
             reduce_range=seven_bits,
             extra_options={"DefaultTensorType": import_without_telemetry("onnx").TensorProto.FLOAT},
         )
 
-    return subject.exported("onnx-int8", _PACKAGES, write, seven_bits) / _FILE
+    return subject.exported("onnx-int8", _PACKAGES, write, seven_bits, by_channel) / _FILE
 
 
 def _session(subject: Subject, onnxruntime: Any, path: Path, threads: int) -> Logits:
@@ -72,9 +72,14 @@ def settings(subject: Subject, precision: str) -> Iterator[Setting]:
     subject.require_cpu(precision, "float32", "int8")
     onnxruntime = import_without_telemetry("onnxruntime")
     import_without_telemetry("onnx")
-    path = _quantized(subject) if precision == "int8" else _fused(subject)
     fusion = _fused(subject).with_name(_NOTE).read_text()
-    description = fusion + ", dynamic, weights by channel" * (precision == "int8")
-    for streams in subject.stream_counts:
-        logits = _session(subject, onnxruntime, path, subject.threads // streams)
-        yield Setting(description + on_streams(streams), logits, streams)
+    paths = {fusion: _fused(subject)}
+    if precision == "int8":
+        paths = {
+            f"{fusion}, dynamic, weights by {unit}": _quantized(subject, unit == "channel")
+            for unit in ("channel", "tensor")
+        }
+    for description, path in paths.items():
+        for streams in subject.stream_counts:
+            logits = _session(subject, onnxruntime, path, subject.threads // streams)
+            yield Setting(description + on_streams(streams), logits, streams)

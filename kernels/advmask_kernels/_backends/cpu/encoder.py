@@ -36,7 +36,7 @@ class LayerParts(NamedTuple):
             *((width, heads_width), (inner, width), (width, inner), (width,), (width,)),
         ]
         if (
-            [part and tuple(part.weight.shape) for part in self[:7]] != wanted  # type: ignore[attr-defined]
+            [part and tuple(part.weight.shape) for part in self[:7]] != wanted
             or self.gelu.bias.shape != (inner,)
             or (heads_width % self.heads if self.heads else self.output.bias is None)
         ):
