@@ -1,4 +1,4 @@
-"""DistilBERT SST-2: the headline figures."""
+"""DistilBERT SST-2: every profile beside the rivals."""
 
 import dataclasses
 import json
@@ -7,11 +7,13 @@ import numpy as np
 
 from advmask import GatedClassifier, Profile, read_attack_log
 from advmask.attacks.campaigns import shuffled
+from advmask.attacks.runner import Attacker
 from advmask.attacks.sources import fooling
+from advmask.data.corpus import Corpus
 from advmask.detection.splits import Example, source_key
 from advmask.detection.training_set import TrainingSet
 from advmask.evaluation.benchmark import Benchmark, Trial
-from advmask.evaluation.names import HARD_SETTINGS, PROFILES, RIVALS
+from advmask.evaluation.names import PROFILES, RIVALS
 from advmask.texts import Text
 from benchmarks.experiments.lab import Lab, Report
 from benchmarks.experiments.review_sentences import review_sentences
@@ -33,15 +35,15 @@ def _without(group: str) -> Profile:
     return dataclasses.replace(FAST, name=f"fast without {group}", features=features)
 
 
-def _benchmark(lab: Lab, methods: list[Profile | str]) -> Benchmark:
-    model = GatedClassifier.from_pretrained(MODEL)
-    attacker = lab.attacker(model)
-    dev, reviews = (
-        TrainingSet.by_attacking(attacker, lab.right_and_wrong(model, corpus)[0], None, 2, True)
-        for corpus in (lab.corpus("sst2", "dev"), review_sentences(lab.path("imdb", "train"), 1200))
-    )
-    reference = lab.corpus("sst2", "train").texts
-    return Benchmark(attacker, dev.also_training_on(reviews), methods, reference)
+def _attacked(lab: Lab, attacker: Attacker, corpus: Corpus) -> TrainingSet:
+    sources = lab.right_and_wrong(attacker.model, corpus)[0]
+    return TrainingSet.by_attacking(attacker, sources, None, 2, True)
+
+
+def _benchmark(lab: Lab, methods: list[Profile | str], quantize: str | None = None) -> Benchmark:
+    attacker = lab.attacker(GatedClassifier.from_pretrained(MODEL, quantize=quantize))
+    dev = _attacked(lab, attacker, lab.corpus("sst2", "dev"))
+    return Benchmark(attacker, dev, methods, lab.corpus("sst2", "train").texts)
 
 
 def write_attacks(lab: Lab) -> None:
@@ -60,7 +62,8 @@ def write_attacks(lab: Lab) -> None:
 def choices(lab: Lab) -> Report:
     """What each part of `fast` earns, on the validation data of five splits."""
     benchmark = _benchmark(lab, [])
-    whole = benchmark.training_set
+    reviews = review_sentences(lab.path("imdb", "train"), 1200)
+    whole = benchmark.training_set.also_training_on(_attacked(lab, benchmark.attacker, reviews))
     no_typos = dataclasses.replace(FAST, name="fast without harmless typos", typo_share=0)
     trials = {p.name: (p, whole) for p in (FAST, *map(_without, FAST.features), no_typos)}
     trials["fast on first successes alone"] = (
@@ -96,7 +99,7 @@ def _false_alarms_when_calibrated(benchmark: Benchmark, texts: list[Text]) -> Re
 
 
 def evaluate(lab: Lab) -> Report:
-    benchmark = _benchmark(lab, [*map(Profile.named, PROFILES), _without("gates"), *RIVALS])
+    benchmark = _benchmark(lab, [*map(Profile.named, PROFILES), *RIVALS], "int8")
     model = benchmark.model
     test, wrong = lab.right_and_wrong(model, lab.corpus("sst2", "test"))
     logged = [
@@ -110,9 +113,8 @@ def evaluate(lab: Lab) -> Report:
     foreign = shuffled(fooling(model, logged, False, lab.journal), 0)[:_FOREIGN_TEXTS]
     yelp = lab.right_and_wrong(model, review_sentences(lab.path("yelp", "test"), 300))[0]
     others = {"Yelp sentences": yelp, "AG News": shuffled(lab.corpus("ag_news", "test").texts, 0)}
-    trial = Trial(
-        test, hard=HARD_SETTINGS, misclassified=wrong, other_domains=others, foreign=foreign
-    )
+    hard = "confident", "unseen", "harmless"
+    trial = Trial(test, hard=hard, misclassified=wrong, other_domains=others, foreign=foreign)
     report = benchmark.run(dataclasses.replace(trial, timed=0))  # `cost` needs an idle machine
     report["calibrated"] = _false_alarms_when_calibrated(benchmark, shuffled(test, "calibration"))
     return {"classifier_accuracy": len(test) / len(test + wrong), **report}

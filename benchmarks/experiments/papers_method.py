@@ -1,4 +1,4 @@
-"""The papers' method on their tasks of single texts, with MiniLM in the place of BERT-Small."""
+"""The papers' method on their tasks, with MiniLM in the place of BERT-Small."""
 
 from advmask import Profile
 from advmask.attacks.names import THESIS_ATTACKS
@@ -9,7 +9,7 @@ from advmask.evaluation.benchmark import Benchmark, Trial
 from benchmarks.experiments.classifiers import RECIPES, rows_of
 from benchmarks.experiments.lab import Lab, Report
 
-TASKS = ("sst2", "yelp", "ag_news", "imdb")
+TASKS = ("sst2", "yelp", "ag_news", "imdb", "mrpc", "qqp", "qnli")
 _SOURCES, _TO_FIT, _TO_TEST, _QUERIES, _TRIES = 800, 170, 135, 50, 3
 
 
