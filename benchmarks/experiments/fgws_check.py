@@ -7,8 +7,9 @@ alarms on other sources. Those also choose which words are rare.
 import numpy as np
 
 from advmask import GatedClassifier
+from advmask.attacks.campaigns import with_quota
+from advmask.attacks.names import THESIS_ATTACKS
 from advmask.attacks.neighbours import Neighbours, neighbours_in_file
-from advmask.attacks.sources import fooling
 from advmask.attacks.wordnet import load_wordnet
 from advmask.detection.measuring import Measurements
 from advmask.detection.metrics import figures
@@ -19,7 +20,7 @@ from benchmarks.experiments.distilbert import MODEL
 from benchmarks.experiments.lab import Lab, Report
 from benchmarks.experiments.repair_sets import CHARACTERS, Sets
 
-_VALIDATION_SHARE, _FALSE_ALARMS = 0.35, 0.1
+_QUOTA, _VALIDATION_SHARE, _FALSE_ALARMS = 40, 0.35, 0.1
 
 
 def _lexicons(lab: Lab) -> dict[str, tuple[Neighbours, bool]]:
@@ -39,18 +40,18 @@ def _lexicons(lab: Lab) -> dict[str, tuple[Neighbours, bool]]:
 
 
 def evaluate(lab: Lab) -> Report:
-    found = Sets(lab, GatedClassifier.from_pretrained(MODEL)).attacks_on_test()
-    attacks = {
-        **{x: [r for r in found["yoo"] if r.attack == x] for x in ("pwws", "textfooler")},
-        "characters": [record for record in found["mix"] if record.attack in CHARACTERS],
-        "mix": found["mix"],
-    }
     model = GatedClassifier.from_pretrained(MODEL, quantize="int8")
+    sets = Sets(lab, model)
+    mix = with_quota(lab.attacker(model), sets.test[0], THESIS_ATTACKS, _QUOTA)
+    attacks = {
+        **{name: sets.logged(name) for name in ("pwws", "textfooler")},
+        "characters": [record for record in mix if record.attack in CHARACTERS],
+        "mix": mix,
+    }
     measurements = Measurements(model, False, lab.journal)
     reference, lexicons = lab.corpus("sst2", "train").texts, _lexicons(lab)
     report: Report = {}
-    for kind, given in attacks.items():
-        records = fooling(model, given, False, lab.journal)
+    for kind, records in attacks.items():
         sources = [*dict.fromkeys(record.original for record in records)]
         sides = hold_out_sources(sources, round(_VALIDATION_SHARE * len(sources)))
         by_side = [[record for record in records if record.original in side] for side in sides]

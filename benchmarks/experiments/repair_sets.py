@@ -101,7 +101,7 @@ class Sets:
         return {
             "main": first,
             "confident": [r for r in first + later if (r.confidence or 0) >= 0.99],
-            "yoo": self._logged("textfooler") + self._logged("pwws"),
+            "yoo": self.logged("textfooler") + self.logged("pwws"),
             "mix": self.kept("test-mix", lambda: [with_quota(attacker, test, THESIS_ATTACKS, 40)])[
                 0
             ],
@@ -110,7 +110,7 @@ class Sets:
             )[0],
         }
 
-    def _logged(self, name: str) -> Records:
+    def logged(self, name: str) -> Records:
         path = self.lab.data / "attacks" / "yoo2022" / f"bert-base-uncased-sst2_{name}.csv"
         keys = {source_key(text) for text in self._dev if not _is_for_fitting(text)}
         records = [r for r in read_attack_log(path) if source_key(r.original) in keys]
