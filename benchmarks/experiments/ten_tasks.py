@@ -9,7 +9,7 @@ from advmask import GatedClassifier, Profile
 from advmask.attacks.campaigns import shuffled
 from advmask.detection.training_set import TrainingSet
 from advmask.evaluation.benchmark import Benchmark
-from advmask.evaluation.names import RIVALS
+from advmask.evaluation.names import PROFILES, RIVALS
 from advmask.evaluation.retraining import Retraining
 from benchmarks.experiments.classifiers import MINILM, RECIPES
 from benchmarks.experiments.lab import TRAINING_DTYPE, Lab, Report
@@ -23,7 +23,7 @@ def classifier(lab: Lab, name: str) -> GatedClassifier:
     return RECIPES[name].classifier(lab, quantize="int8")
 
 
-def _compare(lab: Lab, name: str, methods: list[Profile | str], kinds: tuple[str, ...]) -> Report:
+def _compare(lab: Lab, name: str, methods: list[Profile | str]) -> Report:
     model = classifier(lab, name)
     sets = sets_of(lab, name, model)
     attacked = TrainingSet.of(sets.fitting_sources, sets.fitting_attacks, [], 0)
@@ -39,15 +39,13 @@ def _compare(lab: Lab, name: str, methods: list[Profile | str], kinds: tuple[str
         "sizes": {"training": len(split.training), "validation": len(split.validation)},
     }
     texts = {"authentic": authentic}
-    for kind in kinds:
-        records = attacks[kind]
+    for kind, records in attacks.items():
         report[kind] = benchmark.table(fitted, authentic, records)
         report[kind]["sources"] = len({record.original for record in records})
         report[kind]["attacks"] = Counter(record.attack for record in records)
         texts[kind] = [record.perturbed for record in records]
-    if "keeping" in kinds:
-        texts["own_sources"] = [record.original for record in sets.keeping]
-        report["own_sources"] = benchmark.table(fitted, texts["own_sources"], sets.keeping)
+    texts["own_sources"] = [record.original for record in sets.keeping]
+    report["own_sources"] = benchmark.table(fitted, texts["own_sources"], sets.keeping)
     report["rows"] = {
         method: {"threshold": f"{own.threshold:.6g}"}
         | {
@@ -56,15 +54,15 @@ def _compare(lab: Lab, name: str, methods: list[Profile | str], kinds: tuple[str
         }
         for method, own in fitted.items()
     }
-    report["rows"]["attack"] = {k: " ".join(str(r.attack) for r in attacks[k]) for k in kinds}
+    report["rows"]["attack"] = {k: " ".join(str(r.attack) for r in attacks[k]) for k in attacks}
     return report
 
 
 def evaluate(lab: Lab, name: str) -> Report:
-    return _compare(lab, name, [Profile.named("repair"), *RIVALS, "disp"], ("keeping", "mix"))
+    return _compare(lab, name, [Profile.named("repair"), *RIVALS, "disp"])
 
 
 def thesis_table(lab: Lab, name: str) -> Report:
-    """The rest of the thesis's table 4.3, on the rows of `evaluate`."""
-    ours = map(Profile.named, ("repair", "thesis"))
-    return _compare(lab, name, [*ours, "max-softmax", "tmixada", "smixada"], ("keeping", "mix"))
+    """Every profile, and the rest of the thesis's table 4.3, on the rows of `evaluate`."""
+    ours = map(Profile.named, PROFILES)
+    return _compare(lab, name, [*ours, "max-softmax", "tmixada", "smixada"])
