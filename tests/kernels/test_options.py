@@ -183,8 +183,9 @@ def test_one_gradient_with_every_option(target, wanted):
 def test_large_and_unequal_head_sizes(target, size, value_size):
     needs(target, "value_head_size")
     for length in (9, 70):
-        case = padded_case(target, batch=1, heads=1, queries=length, size=size)
-        check(target, case | {"v": randn(target, 1, 1, length, value_size), "is_causal": True})
+        # With one head, a gate's gradient is one sum, which can cancel to below its own rounding.
+        case = padded_case(target, batch=1, heads=3, queries=length, size=size)
+        check(target, case | {"v": randn(target, 1, 3, length, value_size), "is_causal": True})
 
 
 def test_samples_with_queries_or_keys_alone(target):
