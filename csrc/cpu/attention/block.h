@@ -117,11 +117,11 @@ struct Block {
     }
   }
 
-  // About how many register tiles one product takes.
-  Index tiles() const {
+  // Of one product, as the Lookahead counts it.
+  Index work() const {
     Index total = 0;
     for_panels(keys, [&](Index, Index, Range seen) { total += seen.size(); });
-    return total / kTileRows;
+    return total * call.head_size;
   }
 
   // scores[key, i] = by_key[key] · by_query[i].

@@ -33,7 +33,7 @@ class Lookahead {
  public:
   explicit Lookahead(Index row_bytes) : row_bytes_(row_bytes) {}
 
-  void clear() { count_ = next_ = 0; }
+  void clear() { count_ = next_ = due_ = 0; }
 
   // Adds row(0) to row(count - 1), or as many as fit: work with more hides its own loads.
   template <class RowAt>
@@ -44,19 +44,22 @@ class Lookahead {
     count_ += count;
   }
 
-  void spread_over(Index tiles) { pace_ = ceil_div(count_, larger(tiles, 1)); }
+  // Work is counted in a tile's rows times its depth, since a short head's tiles differ widely.
+  void spread_over(Index work) { pace_ = ceil_div(count_ << kFraction, larger(work, 1)); }
 
-  // The next tile's share.
-  ADVMASK_INLINE Prefetches take() {
+  // The share of the next tile, which does this much work.
+  ADVMASK_INLINE Prefetches take(Index work) {
     const Index first = next_;
-    next_ = smaller(count_, next_ + pace_);
+    due_ += work * pace_;
+    next_ = smaller(count_, due_ >> kFraction);
     return {rows_ + first, rows_ + next_, row_bytes_};
   }
 
  private:
-  static constexpr Index kCapacity = 1024;
+  static constexpr Index kCapacity = 1024, kFraction = 16;
   const char* rows_[kCapacity];
-  Index row_bytes_, count_ = 0, next_ = 0, pace_ = 0;
+  Index row_bytes_, count_ = 0, next_ = 0;
+  Index due_ = 0, pace_ = 0;  // rows, in fixed point
 };
 
 }  // namespace

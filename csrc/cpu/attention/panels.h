@@ -57,7 +57,7 @@ __attribute__((noinline)) void multiply_tile(const float* a, Index a_panel_strid
                                              Index depth, float* c, bool accumulate,
                                              Lookahead& ahead) {
   constexpr Index kSteps = kLanes == 16 ? 4 : 8, kDown = TransposeA ? 1 : kPanel, kAlong = TransposeA ? kPanel : 1;
-  Prefetches prefetches = ahead.take();
+  Prefetches prefetches = ahead.take(Rows * depth);
   Tile<Rows, Vectors> tile;
   Index k = 0;
   for (; k + kSteps <= depth; k += kSteps) {

@@ -61,7 +61,7 @@ inline void plan_prefetch(Block& block, const QueryList& list, Index first, Inde
     fetch_keys(block.ahead, block.group, grads.k), fetch_keys(block.ahead, block.group, grads.v);
     fetch_next_group(block, grad_out);
   }
-  block.ahead.spread_over(products * block.tiles());
+  block.ahead.spread_over(products * block.work());
 }
 
 }  // namespace
