@@ -63,6 +63,7 @@ def evaluate(lab: Lab, name: str) -> Report:
 
 
 def thesis_table(lab: Lab, name: str) -> Report:
-    """Every profile, and the rest of the thesis's table 4.3, on the rows of `evaluate`."""
-    ours = map(Profile.named, PROFILES)
+    """The rest of the thesis's table 4.3, on the rows of `evaluate`. SST-2, whose texts are short
+    enough to search twice for subnetworks, also compares every profile."""
+    ours = map(Profile.named, PROFILES if name == "sst2" else ("repair", "thesis"))
     return _compare(lab, name, [*ours, "max-softmax", "tmixada", "smixada"])
