@@ -155,7 +155,6 @@ PYBIND11_MODULE(_cpu, module) {
         advmask::make_resident(advmask::at(data), bytes);
       },
       py::call_guard<py::gil_scoped_release>());
-  module.def("is_intel", advmask::is_intel);
 #ifdef _OPENMP
   module.attr("threaded") = true;
 #else

@@ -68,12 +68,4 @@ std::vector<const QuantizedVariant*> quantized_variants([[maybe_unused]] const V
   return found;
 }
 
-bool is_intel() {
-#ifdef ADVMASK_X86
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
 }  // namespace advmask

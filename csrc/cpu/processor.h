@@ -12,6 +12,5 @@ std::vector<const Variant*> runnable_variants();
 std::vector<const QuantizedVariant*> quantized_variants(const Variant&);
 // Whether or not the processor has AMX, so that tests can run them under emulation.
 std::vector<const QuantizedVariant*> amx_variants();
-bool is_intel();
 
 }  // namespace advmask

@@ -17,10 +17,10 @@ from ..pointers import address
 from ..reference import layers as reference
 from . import native
 
-# Torch's BLAS is tuned for Intel and Arm processors, and takes the products with many rows there.
-# On AMD ours measures faster at every size (docs/performance.md).
+# The portable build is tuned for no processor, so torch's BLAS takes its products with many rows.
+# With AVX2 or AVX-512, on Intel as on AMD, a whole pass measures faster on our own products.
 LIBRARY_FROM_ROWS = 192
-_LIBRARY_IS_TUNED = native.module.is_intel() or native.active.name == "portable"
+_LIBRARY_IS_TUNED = native.active.name == "portable"
 
 
 def supports(device: torch.device, dtype: torch.dtype) -> bool:
