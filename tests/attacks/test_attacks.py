@@ -78,7 +78,10 @@ def test_min_confidence_goes_on_past_the_first_success():
     assert any(len(far[text].changes) > len(first[text].changes) for text in far)
 
 
-def test_seeds_and_batches(model):
+def test_seeds_and_batches():
+    # The trained model is so sure of itself that edits tie within rounding.
+    model = GatedClassifier(*tiny.undecided())
+
     def run(texts, seed):
         return [r.perturbed for r in attack(model, texts, ["char-insert"], AttackConfig(seed=seed))]
 

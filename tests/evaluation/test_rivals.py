@@ -34,9 +34,9 @@ def attacker(model_folder, resources, tmp_path):
     return Attacker(model, AttackConfig(**resources), False, Journal(tmp_path))
 
 
-def rival_scores(attacker, name, reference, texts, retraining=None):
+def rival_scores(attacker, name, reference, texts, retraining=None, split=SPLIT):
     measurements = Measurements(attacker.model, False, Journal())
-    scorer = Rivals(attacker, measurements, retraining).fit(name, SPLIT, reference)
+    scorer = Rivals(attacker, measurements, retraining).fit(name, split, reference)
     return scorer.score(measurements(scorer.measure, texts))
 
 
@@ -129,13 +129,18 @@ def test_disp_learns_to_find_typos_and_is_trained_once(attacker, resources, monk
 
 @pytest.mark.parametrize("name", ["tmixada", "smixada"])
 def test_mixada_flags_the_attacks_that_its_copy_has_unlearned(attacker, name, monkeypatch):
-    monkeypatch.setattr(mixada, "_LEARNING_RATE", 1e-3)
+    monkeypatch.setattr(mixada, "_LEARNING_RATE", 5e-4)
     model = attacker.model
+    # Successes alone. With the failures too, whether so short a training learns is luck.
+    records = [AttackRecord(text, tiny.misspelt(text)) for text in TEXTS[:40]]
+    labels = (model.logits([r.original, r.perturbed]).argmax(1) for r in records)
+    successes = [r for r, (old, new) in zip(records, labels, strict=True) if old != new]
+    split = Split(examples_of(TEXTS[:40], successes), SPLIT.validation, [], [])
     before = model.logits(FRESH)
     fooling = (before[:20].argmax(1) != before[20:].argmax(1)).numpy()
-    scores = rival_scores(attacker, name, TEXTS[:100], FRESH, Retraining(mixada_steps=150))
+    scores = rival_scores(attacker, name, TEXTS[:100], FRESH, Retraining(mixada_steps=150), split)
     assert fooling.sum() >= 5
-    assert (scores[20:][fooling] > 0.5).mean() > 0.5
+    assert scores[20:][fooling].min() > 0.5
     assert scores[:20].max() < 0.5
     assert model.logits(FRESH).equal(before)
 
