@@ -22,7 +22,7 @@ from ...files import filling, locked
 from ...models.classifier import GatedClassifier
 from ...models.sharing import frozen_copy
 from ...models.tokenizing import Tokens
-from ..machine import installed_version
+from ..machine import installed_version, instruction_sets
 
 Logits = Callable[[list[Tokens]], Any]  # of one batch, as an array or a tensor
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
@@ -38,6 +38,12 @@ def import_without_telemetry(name: str) -> ModuleType:
     # Older versions ignore the variable, but all take a stub when this import fails.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return importlib.import_module(name)
+
+
+def needs_seven_bit_weights() -> bool:
+    """Without VNNI, x86 sums pairs of products in 16 bits, which full-range weights overflow."""
+    has = set(instruction_sets())
+    return "avx2" in has and not has & {"avx_vnni", "avx512_vnni"}
 
 
 @contextlib.contextmanager

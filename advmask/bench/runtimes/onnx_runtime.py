@@ -6,8 +6,14 @@ from typing import Any
 
 import torch
 
-from ..machine import instruction_sets
-from .base import Logits, Setting, Subject, import_without_telemetry, on_streams
+from .base import (
+    Logits,
+    Setting,
+    Subject,
+    import_without_telemetry,
+    needs_seven_bit_weights,
+    on_streams,
+)
 
 _PACKAGES = ["onnx", "onnxruntime"]
 _FILE, _NOTE = "model.onnx", "fusion.txt"
@@ -37,9 +43,7 @@ def _fused(subject: Subject) -> Path:
 
 
 def _quantized(subject: Subject, by_channel: bool) -> Path:
-    # Without VNNI, x86 sums pairs of products in 16 bits, which full-range weights overflow.
-    has = set(instruction_sets())
-    seven_bits = "avx2" in has and not has & {"avx_vnni", "avx512_vnni"}
+    seven_bits = needs_seven_bit_weights()
 
     def write(folder: Path) -> None:
         import_without_telemetry("onnxruntime.quantization").quantize_dynamic(

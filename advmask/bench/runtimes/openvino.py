@@ -14,6 +14,7 @@ from .base import (
     Setting,
     Subject,
     import_without_telemetry,
+    needs_seven_bit_weights,
     on_streams,
 )
 
@@ -35,6 +36,7 @@ def _converted(subject: Subject, openvino: Any) -> Path:
 def _quantized(subject: Subject, openvino: Any, static: bool) -> Path:
     # Calibrating on texts that it is then judged on can only flatter it.
     calibration = subject.tokens[:_CALIBRATION_TEXTS] if static else []
+    seven_bits = static and needs_seven_bit_weights()
 
     def write(folder: Path) -> None:
         nncf = import_without_telemetry("nncf")
@@ -42,14 +44,20 @@ def _quantized(subject: Subject, openvino: Any, static: bool) -> Path:
         model = openvino.Core().read_model(_converted(subject, openvino))
         if static:  # with SmoothQuant, which this model type turns on
             examples = nncf.Dataset([list(subject.padded([t]).values()) for t in calibration])
-            kind = nncf.ModelType.TRANSFORMER
-            model = nncf.quantize(model, examples, model_type=kind, subset_size=len(calibration))
+            fix = nncf.OverflowFix.ENABLE if seven_bits else None  # None is NNCF's own choice
+            model = nncf.quantize(
+                model,
+                examples,
+                model_type=nncf.ModelType.TRANSFORMER,
+                subset_size=len(calibration),
+                advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
+            )
         else:
             model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_SYM)
         openvino.save_model(model, folder / _FILE, compress_to_fp16=False)
 
     ids = [tokens.ids.tolist() for tokens in calibration]
-    return subject.exported("openvino-int8", ["openvino", "nncf"], write, ids) / _FILE
+    return subject.exported("openvino-int8", ["openvino", "nncf"], write, ids, seven_bits) / _FILE
 
 
 def _compiled(subject: Subject, openvino: Any, path: Path, floats: str, streams: int) -> Logits:
