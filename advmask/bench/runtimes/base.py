@@ -40,7 +40,7 @@ def import_without_telemetry(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def needs_seven_bit_weights() -> bool:
+def int8_can_overflow() -> bool:
     """Without VNNI, x86 sums pairs of products in 16 bits, which full-range weights overflow."""
     has = set(instruction_sets())
     return "avx2" in has and not has & {"avx_vnni", "avx512_vnni"}

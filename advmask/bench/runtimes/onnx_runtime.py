@@ -11,7 +11,7 @@ from .base import (
     Setting,
     Subject,
     import_without_telemetry,
-    needs_seven_bit_weights,
+    int8_can_overflow,
     on_streams,
 )
 
@@ -43,7 +43,7 @@ def _fused(subject: Subject) -> Path:
 
 
 def _quantized(subject: Subject, by_channel: bool) -> Path:
-    seven_bits = needs_seven_bit_weights()
+    seven_bits = int8_can_overflow()
 
     def write(folder: Path) -> None:
         import_without_telemetry("onnxruntime.quantization").quantize_dynamic(

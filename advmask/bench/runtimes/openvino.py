@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..machine import instruction_sets
@@ -14,7 +15,7 @@ from .base import (
     Setting,
     Subject,
     import_without_telemetry,
-    needs_seven_bit_weights,
+    int8_can_overflow,
     on_streams,
 )
 
@@ -33,10 +34,9 @@ def _converted(subject: Subject, openvino: Any) -> Path:
     return subject.exported("openvino-float32", ["openvino"], write) / _FILE
 
 
-def _quantized(subject: Subject, openvino: Any, static: bool) -> Path:
+def _quantized(subject: Subject, openvino: Any, static: bool, seven_bits: bool = False) -> Path:
     # Calibrating on texts that it is then judged on can only flatter it.
     calibration = subject.tokens[:_CALIBRATION_TEXTS] if static else []
-    seven_bits = static and needs_seven_bit_weights()
 
     def write(folder: Path) -> None:
         nncf = import_without_telemetry("nncf")
@@ -76,12 +76,28 @@ def _compiled(subject: Subject, openvino: Any, path: Path, floats: str, streams:
     return logits
 
 
+def _best_static(subject: Subject, openvino: Any) -> Path:
+    """Where products can overflow, the model decides whether that or a lost bit costs more."""
+    full_range = _quantized(subject, openvino, static=True)
+    if not int8_can_overflow():
+        return full_range
+
+    def logits_of(path: Path) -> np.ndarray:
+        logits = _compiled(subject, openvino, path, "f32", 1)
+        return np.concatenate([logits([t]) for t in subject.tokens[:_CALIBRATION_TEXTS]])
+
+    exact = logits_of(_converted(subject, openvino))
+    seven_bits = _quantized(subject, openvino, static=True, seven_bits=True)
+    return min(full_range, seven_bits, key=lambda path: np.abs(logits_of(path) - exact).mean())
+
+
 def settings(subject: Subject, precision: str) -> Iterator[Setting]:
     subject.require_cpu(precision, "float32", "bfloat16", "int8")
     openvino = import_without_telemetry("openvino")
     has_bfloat16 = "avx512_bf16" in instruction_sets()
     if precision == "int8":
-        static, dynamic = (_quantized(subject, openvino, static) for static in (True, False))
+        static = _best_static(subject, openvino)
+        dynamic = _quantized(subject, openvino, static=False)
         ways = [("static, SmoothQuant", static, "f32"), ("dynamic", dynamic, "f32")]
         ways += [("static, SmoothQuant, the rest in bfloat16", static, "bf16")] * has_bfloat16
     elif precision == "bfloat16" and not has_bfloat16:
