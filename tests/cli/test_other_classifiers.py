@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.architectures import classifier
+from tests.architectures import classifier, own_logits
 
 MULTI_LABEL = {"problem_type": "multi_label_classification"}
 
@@ -14,7 +14,8 @@ MULTI_LABEL = {"problem_type": "multi_label_classification"}
     [("deberta-v2", {}, ()), ("llama", MULTI_LABEL, ("--protect", 1)), ("bert", {"labels": 1}, ())],
 )
 def test_evaluate_and_explain(advmask, reviews, kind, settings, protect):
-    for part in classifier(kind, **settings):
+    parts = classifier(kind, **settings)
+    for part in parts:
         part.save_pretrained("model")
     words = "--model", "model", "--data", reviews, "--no-labels", *protect, "--format", "json"
     words += "--attacks", "char-swap,word-delete", "--quota", 4, "--hard-count", 4
@@ -24,4 +25,9 @@ def test_evaluate_and_explain(advmask, reviews, kind, settings, protect):
     found = json.loads(
         advmask("explain", "--model", "model", "a dull film", "--format", "json").out
     )
-    assert found["suspects"][0]["word"] in ("a", "dull", "film")
+    suspect = found["suspects"][0]
+    assert "a dull film"[suspect["start"] : suspect["end"]] == suspect["word"] != ""
+    (logits,) = own_logits(*parts, ["a dull film"])
+    # Where each label is decided by itself, the least sure decision counts.
+    expected = logits.abs().min().sigmoid() if settings else logits.softmax(0).max()
+    assert found["confidence"] == pytest.approx(expected.item(), abs=1e-4)
