@@ -26,7 +26,8 @@ def test_evaluate_and_explain(advmask, reviews, kind, settings, protect):
         advmask("explain", "--model", "model", "a dull film", "--format", "json").out
     )
     suspect = found["suspects"][0]
-    assert "a dull film"[suspect["start"] : suspect["end"]] == suspect["word"] != ""
+    assert suspect["word"] in ("a", "dull", "film")
+    assert "a dull film"[suspect["start"] : suspect["end"]] == suspect["word"]
     (logits,) = own_logits(*parts, ["a dull film"])
     # Where each label is decided by itself, the least sure decision counts.
     expected = logits.abs().min().sigmoid() if settings else logits.softmax(0).max()
