@@ -111,7 +111,7 @@ def test_advmask_uses_only_the_interfaces_of_the_kernels():
         for module, source, _ in our_imports()
         if part(module)[0] == "advmask" and part(source)[0] == "advmask_kernels"
     }
-    parts = ("", ".encoder", ".huggingface.attention", ".huggingface.name")
+    parts = ("", ".encoder", ".huggingface")
     assert used == {f"advmask_kernels{name}" for name in parts}
 
 

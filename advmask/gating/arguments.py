@@ -3,17 +3,10 @@
 from collections.abc import Container
 from typing import Any
 
+from advmask_kernels.huggingface import REFUSED
+
 from ..errors import AdvmaskError
 
-REFUSED = {
-    **dict.fromkeys(
-        ("gates", "score_gates", "token_gates", "baseline", "zero_gate_grad"),
-        "gates and their options go to the GatedModel, not to the model inside it",
-    ),
-    "head_mask": "transformers 5 ignores head_mask; give it to the GatedModel as gates",
-    "decoder_head_mask": "decoder_head_mask is ignored; give it as gates['decoder']",
-    "cross_attn_head_mask": "cross_attn_head_mask is ignored; give it as gates['cross']",
-}
 HARMLESS = {
     *("scaling", "dropout", "is_causal", "position_bias", "softcap", "s_aux"),  # all applied
     # What only flash attention needs, since the mask says the same.

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from advmask_kernels import check_backend
+from advmask_kernels.huggingface import REFUSED, attention_name
 
 from ..errors import AdvmaskError
 from ..structure.attention_layers import AttentionStacks, ByStack, require_transformers_5
-from .arguments import HARMLESS, REFUSED, check_arguments
+from .arguments import HARMLESS, check_arguments
 from .head_outputs import HeadOutputs, token_layout
 from .passes import AllRecorded, GatedPass, open_passes
 from .projection_gates import ProjectionGates
@@ -93,7 +94,7 @@ class GatedModel(nn.Module):
         self._owners = _config_owners(parts, stacks)
         self.has_score_gates = bool(self._owners)
         self._projection_gates = None if self._owners else ProjectionGates(model, stacks, backend)
-        from .hook import attention_name  # late, since importing it loads much of transformers
+        from . import hook  # noqa: F401  # late, since importing it loads much of transformers
 
         self._attention_name = attention_name(self._owners)
         signatures = [inspect.signature(part.forward) for part in parts.values()]

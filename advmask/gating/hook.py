@@ -1,6 +1,5 @@
 """Puts a pass's gates into the kernels' function for transformers. Importing this registers it."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,19 +12,10 @@ from advmask_kernels import (
     record_backends,
     register_with_transformers,
 )
-from advmask_kernels.huggingface.attention import attend, for_every_sample, kernel_options
-from advmask_kernels.huggingface.name import LIKE_SDPA, may_ask_for_sdpa
+from advmask_kernels.huggingface import attend, for_every_sample, kernel_options
 
 from .arguments import check_arguments
 from .passes import GatedPass, open_passes
-
-
-def attention_name(parts: Iterable[nn.Module]) -> str:
-    """An older torch cannot compile the look-up of `LIKE_SDPA`, so there only the models that may
-    need it get it."""
-    if torch.__version__ < "2.13" and not any(may_ask_for_sdpa(type(x).__module__) for x in parts):
-        return "advmask"
-    return LIKE_SDPA
 
 
 def _attend_with_gates(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from advmask_kernels import record_backends, register_with_transformers
+from advmask_kernels.huggingface import attend
 from tests.model_kinds import build, needs_5, real_logits
 
 pytestmark = needs_5
@@ -17,8 +18,6 @@ pytestmark = needs_5
 def on_our_kernels(monkeypatch):
     """With the kernels' own function, which a GatedModel of another test may have wrapped."""
     import transformers
-
-    from advmask_kernels.huggingface.attention import attend
 
     register_with_transformers()
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "advmask", attend)
@@ -82,10 +81,11 @@ def test_a_mask_that_is_changed_in_place_is_read_again(on_our_kernels):
     torch.testing.assert_close(found, right, atol=3e-4, rtol=1e-3)
 
 
-def test_gates_are_refused_where_they_would_be_ignored(on_our_kernels):
+@pytest.mark.parametrize("name", ["gates", "score_gates", "token_gates", "baseline", "head_mask"])
+def test_gates_are_refused_where_they_would_be_ignored(on_our_kernels, name):
     model, inputs = build("llama")
-    with pytest.raises(ValueError, match="GatedModel"):
-        on_our_kernels(model)(**inputs, gates=torch.ones(3, 6))
+    with pytest.raises(ValueError, match=f"ignores {name};.* GatedModel"):
+        on_our_kernels(model)(**inputs, **{name: torch.ones(3, 6)})
 
 
 def test_the_kernels_import_transformers_only_to_register():

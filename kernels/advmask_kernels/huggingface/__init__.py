@@ -1,4 +1,17 @@
-"""Our attention as one of transformers' own choices. Only the modules below import transformers."""
+"""Our attention as one of transformers' own choices. Only calls import transformers."""
+
+from .arguments import REFUSED
+from .attention import attend, for_every_sample, kernel_options
+from .name import attention_name
+
+__all__ = [
+    "REFUSED",
+    "attend",
+    "attention_name",
+    "for_every_sample",
+    "kernel_options",
+    "register_with_transformers",
+]
 
 
 def register_with_transformers() -> None:
@@ -13,8 +26,7 @@ def register_with_transformers() -> None:
         raise ImportError(
             f"register_with_transformers needs transformers 5, not {transformers.__version__}"
         )
-    from .attention import attend
-    from .masks import make_mask
+    from .mask_function import make_mask
 
     if "advmask" not in transformers.AttentionInterface():
         transformers.AttentionInterface.register("advmask", attend)

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.functions import gated_attention
+from .arguments import REFUSED
 from .masks import options_for_layer
-
-# Arguments of a model that would change its attention, and that nothing here applies.
-_REFUSED = ("gates", "score_gates", "zero_gate_grad", "head_mask")
 
 
 def kernel_options(
@@ -43,9 +41,9 @@ def attend(
     attention_mask: Tensor | None,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    if not given.keys().isdisjoint(_REFUSED):
-        for name in (name for name in _REFUSED if given.get(name) is not None):
-            raise ValueError(f"a model ignores {name}; advmask.GatedModel gives it gates")
+    for name, argument in given.items():
+        if argument is not None and name in REFUSED:
+            raise ValueError(REFUSED[name])
     query = for_every_sample(query, key)
     options = kernel_options(module, query, key, attention_mask, given)
     heads = gated_attention(query, key, value, enable_gqa=True, **options)

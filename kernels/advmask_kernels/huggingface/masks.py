@@ -1,17 +1,11 @@
 """Turns transformers' attention masks into the cheapest kernel options that hide the same keys."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
-
-from ..backends.tracing import constant_when_compiled
-from .name import answer_as_sdpa
 
 
 class _Reading(NamedTuple):
@@ -23,58 +17,6 @@ class _Reading(NamedTuple):
 
 
 _readings = WeakIdKeyDictionary()  # by mask
-
-
-def _model_code(config_module: str) -> dict[str, Any]:
-    """The names in the module that holds this config's models."""
-    module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
-    return vars(module) if module else {}
-
-
-def _classes(code: dict[str, Any]) -> list[type]:
-    return [x for x in code.values() if isinstance(x, type) and x.__module__ == code["__name__"]]
-
-
-@constant_when_compiled
-def _has_own_attention(config_module: str) -> bool:
-    code = _model_code(config_module)
-    has_attention = any(x.__name__.endswith("Attention") for x in _classes(code))
-    return has_attention and "ALL_ATTENTION_FUNCTIONS" not in code
-
-
-@constant_when_compiled
-def _declines_sdpa(config_module: str) -> bool:
-    classes = _classes(_model_code(config_module))
-    support = [x._supports_sdpa for x in classes if hasattr(x, "_supports_sdpa")]
-    return bool(support) and not any(support)
-
-
-def make_mask(*, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any) -> Any:
-    """Models compute with their masks, so each gets the kind that it was written for: SDPA's, or
-    else an additive one. Plain padding is one row, seen by every query."""
-    if (config := sizes.get("config")) is not None:
-        if _has_own_attention(type(config).__module__):  # which would misread our masks
-            raise ValueError(
-                f"a {config.model_type} model computes attention itself, so it cannot take "
-                'attn_implementation="advmask"; advmask.GatedModel can still give it gates'
-            )
-        if _declines_sdpa(type(config).__module__):
-            mask = masking_utils.eager_mask(
-                mask_function=mask_function, attention_mask=attention_mask, **sizes
-            )
-            # The kernels skip only what -inf hides.
-            return None if mask is None else mask.masked_fill(mask != 0, -torch.inf)
-        answer_as_sdpa(config)
-    if (
-        mask_function is masking_utils.bidirectional_mask_function
-        and attention_mask is not None
-        and attention_mask.shape == (sizes["batch_size"], sizes["kv_length"])
-    ):
-        queries = sizes["q_length"] if "q_length" in sizes else len(sizes["cache_position"])
-        return attention_mask[:, None, None, :].expand(-1, -1, queries, -1)
-    return masking_utils.sdpa_mask(
-        mask_function=mask_function, attention_mask=attention_mask, **sizes
-    )
 
 
 def options_for_layer(layer: nn.Module, mask: Tensor, queries: int, key: Tensor) -> dict[str, Any]:
@@ -109,6 +51,8 @@ def mask_options(
         return {"attn_mask": mask}
     if mask.shape[2] == 1 or mask.stride(2) == 0:
         return {"key_mask": mask[:, 0, 0].expand(batch, keys)}
+    from transformers.utils.import_utils import is_tracing
+
     # Under torch.compile or graph capture, its values cannot be read.
     if is_tracing(mask) or mask.is_meta or mask.shape[2] != queries:
         return {"attn_mask": mask}

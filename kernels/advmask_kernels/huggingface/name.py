@@ -1,11 +1,12 @@
 """Our name in a model's config."""
 
-import functools
-import inspect
-import sys
+from collections.abc import Iterable
 from typing import Any
 
-from ..backends.tracing import constant_when_compiled
+import torch
+from torch import nn
+
+from .model_code import may_ask_for_sdpa
 
 
 class AttentionName(str):
@@ -22,24 +23,18 @@ class AttentionName(str):
         return not self == other
 
 
-LIKE_SDPA = AttentionName("advmask")
+_LIKE_SDPA = AttentionName("advmask")
 
 
-@functools.cache
-def may_ask_for_sdpa(module_name: str) -> bool:
-    try:
-        source = inspect.getsource(sys.modules[module_name])
-    except (KeyError, OSError, TypeError):  # as for a class from a notebook
-        return True
-    return '"sdpa"' in source or "'sdpa'" in source
-
-
-@constant_when_compiled
-def _is_asked(config_module: str) -> bool:
-    return may_ask_for_sdpa(config_module.replace(".configuration_", ".modeling_"))
+def attention_name(parts: Iterable[nn.Module]) -> str:
+    """An older torch cannot compile the look-up of `_LIKE_SDPA`, so there only the models that may
+    need it get it."""
+    if torch.__version__ < "2.13" and not any(may_ask_for_sdpa(type(x).__module__) for x in parts):
+        return "advmask"
+    return _LIKE_SDPA
 
 
 def answer_as_sdpa(config: Any) -> None:
     """For a config that was given our name as a plain string."""
-    if type(config._attn_implementation) is str and _is_asked(type(config).__module__):
-        config._attn_implementation_internal = LIKE_SDPA
+    if type(config._attn_implementation) is str and may_ask_for_sdpa(type(config).__module__):
+        config._attn_implementation_internal = _LIKE_SDPA
