@@ -7,7 +7,7 @@ linear in the string's length. Every disguise and slip is a step of that search,
 import functools
 import heapq
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from .lookalikes import folded, without_marks
@@ -126,6 +126,18 @@ def _lost(words: str, prefix: str, letter: str, following: str = "") -> float:
     return _LOST_VOWEL if prefix and letter in _VOWELS else _LOST_LETTER
 
 
+def _one_letter_away(key: str, index: WordIndex) -> Iterator[tuple[str, float]]:
+    """Each word that gives `key` by one wrong or lost letter, with the chance of that slip. The
+    beam cannot be trusted with these: early in a word, too many other prefixes are as likely."""
+    for at, written in enumerate(key):
+        prefix = key[:at]
+        for letter in index.next_letters(prefix):
+            if (word := prefix + letter + key[at + 1 :]) in index:
+                yield word, _character(written).for_any
+            if (word := prefix + letter + key[at:]) in index:
+                yield word, _lost("", prefix, letter, written)
+
+
 def likely_words(
     key: str, index: WordIndex, prior_of: Callable[[str], float], floor: float, slip: float
 ) -> dict[str, float]:
@@ -178,4 +190,8 @@ def likely_words(
             total = chance * word_prior * (slip * _lost(words, prefix, last) if last else 1)
             if total > found.get(words + prefix + last, floor):
                 found[words + prefix + last] = total
+    for word, chance in _one_letter_away(key, index) if key.isalpha() else ():
+        total = ALTERED * slip * chance * min(prior_of(word), _HIGHEST_PRIOR)
+        if total > found.get(word, floor):
+            found[word] = total
     return found

@@ -1,4 +1,5 @@
 from random import Random
+from string import ascii_lowercase
 
 import pytest
 
@@ -8,7 +9,7 @@ from advmask.text.glossary import Glossary
 from advmask.text.lexicon import lexicon, lexicon_digest
 from advmask.text.oddities import odd_characters
 from advmask.text.readings import MOST_READINGS, Channel
-from advmask.text.vocabulary import Vocabulary, count_words, key_of
+from advmask.text.vocabulary import Vocabulary, count_words, english, key_of
 from advmask.text.words import replaced, words_of
 
 CHANNEL = Channel(Vocabulary())
@@ -77,6 +78,21 @@ def test_spellings_by_ear_dashes_and_capitals_are_worth_a_pass(disguise, word):
 @pytest.mark.parametrize("text", ["voil u00e0 the", "an u00e9tiquette", "it is x7k20p now"])
 def test_a_code_has_no_evident_reading(text):
     assert not [*CHANNEL.evident_readings(text, 0)]
+
+
+@pytest.mark.parametrize("word", ["idiotic", "disabled", "ludicrous", "fascist"])
+def test_a_wrong_first_letter_is_read(word):
+    assert repaired(f"that is so j{word[1:]}") == f"that is so {word}"
+
+
+def test_the_search_loses_no_word_to_one_wrong_or_lost_letter():
+    common = {w: x for w, x in english().items() if x > 2e-6 and w.isascii() and w.isalpha()}
+    index, draw = spelling.WordIndex(common), Random(0)
+    for word in draw.sample([word for word in common if len(word) > 4], 100):
+        at = draw.randrange(len(word))
+        for letter in ("", draw.choice(ascii_lowercase)):
+            slip = word[:at] + letter + word[at + 1 :]
+            assert word in spelling.likely_words(slip, index, lambda _: 1e-5, 1e-12, 1), slip
 
 
 def test_a_string_has_several_readings():
