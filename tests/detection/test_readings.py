@@ -41,6 +41,15 @@ def test_a_reading_other_than_the_likeliest_flags_and_is_shown(counting):
     assert record.repaired_text == "the film is dull"
 
 
+def test_a_text_that_a_low_threshold_flags_shows_its_reading(counting):
+    detector, texts = Detector.unfitted(counting), ["the film is dulm"]
+    (record,) = detector.detect(texts)
+    assert (record.adversarial, record.repaired_text) == (False, None)
+    detector.threshold = 0.3
+    (record,) = detector.detect(texts)
+    assert (record.repaired_text, record.repaired_label) == ("the film is dull", "negative")
+
+
 def test_an_unfitted_detector_swaps_no_correct_word(counting):
     texts = ["the film is tedious", "the plot is dreary and dreadful", "a bald actor"]
     for record in Detector.unfitted(counting).detect(texts):

@@ -73,7 +73,7 @@ class Probe:
     unmasked_logits: Tensor = field(init=False)  # these two are [windows, labels]
     repaired_logits: Tensor = field(init=False)
     chance: float = 0.0  # that the decision changes when the text is read as it was meant
-    decisive: Decisive | None = None  # if that is likely enough
+    decisive: Decisive | None = None  # if any reading changes it
     overturned: float = 0.0  # how surely what lay past the classifier's limit changes it
 
     @functools.cached_property
@@ -81,8 +81,8 @@ class Probe:
         return novelty([passage.keys for passage in self.passages])
 
     def repaired(self, decisions: Decisions) -> Tensor:
-        """The whole text's logits after every likely repair, or else under the decisive reading."""
-        if self.decisive and not self.word_model.swaps_words:
+        """The whole text's logits after every likely repair, or under a likely decisive reading."""
+        if self.decisive and self.chance > LIKELY_ENOUGH and not self.word_model.swaps_words:
             return self.decisive.logits
         return pooled(decisions, self.repaired_logits, self.weights)
 
@@ -216,7 +216,7 @@ def _weigh(decisions: Decisions, probe: Probe, trials: list[Trial], passes: _Pas
             after.append(logits.maximum(whole) if isinstance(decisions, YesOrNo) else logits)
     changes = decisiveness(decisions, predicted, torch.stack(before), torch.stack(after))
     probe.chance, best = chance_of_change(trials, changes.tolist())
-    if probe.chance > LIKELY_ENOUGH:
+    if probe.chance > 0:
         probe.decisive = Decisive(trials[best], after[best])
 
 
