@@ -29,9 +29,10 @@ def tallied(attacker: Attacker, by_text: Iterable[list[Outcome]]) -> Iterator[li
             if stages := outcome.reaching(attacker.config.min_confidence):
                 won[outcome.attack] += 1
                 yield stages
+    width = max(map(len, tried), default=0)
     for name, count in sorted(tried.items()):
-        mean = queries[name] / count
-        log.info("%-16s fooled it on %d of %d, at %.0f queries each", name, won[name], count, mean)
+        tally = won[name], count, queries[name] / count
+        log.info("%s fooled it on %d of %d, at %.0f queries each", name.ljust(width), *tally)
 
 
 def for_training(
